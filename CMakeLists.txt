@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.21)
+project(llama_cpp_python C CXX)
+
+include(cmake/source.cmake)
+if(SKBUILD_STATE STREQUAL "sdist")
+    return()
+endif()
+
+set(BUILD_SHARED_LIBS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+if(APPLE)
+    set(CMAKE_INSTALL_RPATH "@loader_path")
+else()
+    set(CMAKE_INSTALL_RPATH "$ORIGIN")
+endif()
+
+set(LLAMA_BUILD_COMMON OFF CACHE BOOL "The shim compiles the part of common that it needs")
+set(LLAMA_BUILD_MTMD ON CACHE BOOL "Build the multimodal library")
+set(LLAMA_SUBPROCESS OFF CACHE BOOL "Native code starts no processes")
+set(LLAMA_ALL_WARNINGS OFF CACHE BOOL "Warnings in llama.cpp's own code")
+add_subdirectory("${LLAMA_CPP_SOURCE_DIR}" llama.cpp EXCLUDE_FROM_ALL)
+
+include(cmake/shim.cmake)
+include(cmake/install.cmake)

@@ -1,0 +1,1 @@
+"""The generation loop and what it is made of."""

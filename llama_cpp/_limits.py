@@ -1,0 +1,21 @@
+"""Bounds on what one request may bring."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Limits:
+    """Process-wide. Assign to a field of `llama_cpp.limits` to change it."""
+
+    image_pixels: int = 128_000_000
+    media_bytes: int = 256 * 2**20
+    media_per_request: int = 256
+    fetch_seconds: float = 60.0
+    audio_seconds: float = 3600.0
+
+    grammar_bytes: int = 4 * 2**20
+    grammar_depth: int = 256
+    schema_depth: int = 100
+
+
+limits = Limits()

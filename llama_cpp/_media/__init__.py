@@ -1,0 +1,1 @@
+"""Reading and decoding the pictures, sound and video of a request."""

@@ -1,0 +1,1 @@
+"""Typed, owning wrappers over llama.cpp, mtmd and the shim."""
