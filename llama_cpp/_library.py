@@ -1,0 +1,130 @@
+"""Finds and loads the native libraries, and gives their functions Python signatures."""
+
+import ctypes
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _library_file(name: str, folder: Path) -> Path | None:
+    if sys.platform == "win32":
+        spellings = [f"{name}.dll", f"lib{name}.dll"]
+    elif sys.platform == "darwin":
+        spellings = [f"lib{name}.dylib", f"lib{name}.so"]
+    else:
+        spellings = [f"lib{name}.so"]
+    return next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
+
+
+@functools.cache
+def library_folder() -> Path:
+    """The package's own `lib` folder. In a checkout that is the installed copy's."""
+    beside = Path(__file__).absolute().with_name("lib")
+    candidates = (beside, *(Path(entry, "llama_cpp", "lib").absolute() for entry in sys.path))
+    return next((folder for folder in candidates if _library_file("llama", folder)), beside)
+
+
+def load_shared_library(lib_base_name: str, base_path: Path) -> ctypes.CDLL:
+    """Load a library, named without prefix or suffix, from the folder `base_path`."""
+    folder = Path(base_path).absolute()
+    file = _library_file(lib_base_name, folder)
+    if file is None:
+        raise FileNotFoundError(
+            f"Shared library with base name '{lib_base_name}' not found in {folder}. "
+            "Build it with `pip install .`, or check LLAMA_CPP_LIB_PATH and MTMD_CPP_LIB."
+        )
+    if sys.platform == "win32":
+        # Windows finds a DLL's dependencies only in the folders that it is told about.
+        toolkits = [Path(os.environ[variable]) for variable in ("CUDA_PATH", "HIP_PATH") if variable in os.environ]
+        for dependencies in (folder, *(kit / part for kit in toolkits for part in ("bin", "bin/x64", "lib"))):
+            if dependencies.is_dir():
+                os.add_dll_directory(str(dependencies))
+    try:
+        try:
+            return ctypes.CDLL(str(file))
+        except OSError:
+            if sys.platform != "win32":
+                raise
+            return ctypes.CDLL(str(file), winmode=0)  # The legacy search also covers PATH.
+    except OSError as error:
+        raise RuntimeError(f"Failed to load shared library '{file}': {error}") from None
+
+
+def _folder_of(name: str) -> Path:
+    if name == "mtmd" and (chosen := os.environ.get("MTMD_CPP_LIB")):
+        return Path(chosen)
+    chosen = os.environ.get("LLAMA_CPP_LIB_PATH")
+    if chosen and (name == "llama" or _library_file(name, Path(chosen))):
+        return Path(chosen)
+    return library_folder()
+
+
+@functools.cache
+def load(name: str) -> ctypes.CDLL:
+    """One of "llama", "mtmd", "ggml", "ggml-base" and "llama-shim"."""
+    if name in ("mtmd", "llama-shim"):
+        load("llama")  # First, so that they link to the one that the user chose.
+    folder = _folder_of(name)
+    library = load_shared_library(name, folder)
+    if name == "llama" and _has_dynamic_backends(folder):
+        _load_backends(folder)
+    return library
+
+
+def _has_dynamic_backends(folder: Path) -> bool:
+    # Counting ggml's backends instead would start a linked-in GPU driver on import.
+    if any(folder.glob("*ggml-cpu-*")):
+        return True
+    if _library_file("ggml-cpu", folder) is None:
+        return False
+    return hasattr(load_shared_library("ggml-cpu", folder), "ggml_backend_init")
+
+
+def _load_backends(folder: Path) -> None:
+    """Left alone, llama.cpp would look for backends in the working directory, and run what it finds."""
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+    def log(level: int, text: bytes, user_data: int | None) -> None:
+        logging.getLogger("llama-cpp-python").debug("%s", text.decode(errors="replace").rstrip())
+
+    set_log = load("ggml-base")["ggml_log_set"]
+    set_log(log, None)
+    try:
+        load("ggml")["ggml_backend_load_all_from_path"](str(folder.absolute()).encode("utf-8", "surrogateescape"))
+    finally:
+        set_log(None, None)
+
+
+def ctypes_function_for_shared_library(lib: ctypes.CDLL) -> "_Declarer":
+    """A decorator factory that replaces a typed stub with the function of `lib` that it describes."""
+    return _Declarer(lib)
+
+
+class _Declarer:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+
+    def __call__(
+        self, name: str, argtypes: Sequence[Any], restype: Any, enabled: bool = True
+    ) -> Callable[[_Function], _Function]:
+        def replace(stub: _Function) -> _Function:
+            if not enabled:
+                return stub
+            function = getattr(self._library, name, None)
+            if function is None:
+                # Another build may lack a function that the program never calls.
+                function = functools.partial(self._report_missing, name)
+            else:
+                function.argtypes, function.restype = argtypes, restype
+            return cast(_Function, functools.update_wrapper(function, stub))
+
+        return replace
+
+    def _report_missing(self, name: str, *arguments: object) -> NoReturn:
+        raise AttributeError(f"{self._library._name} has no function {name}: it was built from another llama.cpp")
