@@ -8,10 +8,14 @@ class Limits:
     """Process-wide. Assign to a field of `llama_cpp.limits` to change it."""
 
     image_pixels: int = 128_000_000
+    image_aspect_ratio: float = 200.0
     media_bytes: int = 256 * 2**20
     media_per_request: int = 256
+    decoded_bytes_per_request: int = 4 * 2**30
     fetch_seconds: float = 60.0
     audio_seconds: float = 3600.0
+    video_frames: int = 1024
+    video_decode_seconds: float = 300.0
 
     grammar_bytes: int = 4 * 2**20
     grammar_depth: int = 256
