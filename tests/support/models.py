@@ -1,0 +1,158 @@
+"""Paths of the models that tests use. Each is made on first use and kept in build/test-models."""
+
+import functools
+import hashlib
+import json
+import shutil
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from tests.support.process import ROOT
+
+CACHE = ROOT / "build" / "test-models"
+LLAMA_CPP_MODELS = ROOT / "vendor" / "llama.cpp" / "models"
+TINY_WRITERS = ("tests/support/tiny_text.py", "tests/support/tiny_projectors.py")
+CONVERTER = ("llama_cpp/_hub/worker.py", "vendor/pin.json")
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+class Pair(NamedTuple):
+    model: str
+    mmproj: str
+
+
+def smollm():
+    """SmolLM2-135M-Instruct, Q8_0."""
+    return _converted(SMOLLM, "q8_0").model
+
+
+def smolvlm():
+    """SmolVLM-256M-Instruct, Q8_0, with an F16 projector that cuts a picture into 2 tiles, not 17."""
+    return _converted(SMOLVLM, "q8_0", longest_edge=512)
+
+
+def minilm():
+    """all-MiniLM-L6-v2, F16."""
+    return _converted(MINILM, "f16").model
+
+
+def reranker():
+    """The cross-encoder ms-marco-MiniLM-L6-v2, F16."""
+    return _converted(RERANKER, "f16").model
+
+
+def vocab(name):
+    """A real vocabulary without weights, such as "llama-spm", "qwen2" or "bert-bge"."""
+    return str((LLAMA_CPP_MODELS / f"ggml-vocab-{name}.gguf").resolve(strict=True))
+
+
+def template(name):
+    """The file of a real chat template, such as "Qwen-Qwen3-0.6B"."""
+    return str((LLAMA_CPP_MODELS / "templates" / f"{name.removesuffix('.jinja')}.jinja").resolve(strict=True))
+
+
+def tiny():
+    """A llama with a ChatML template. Like all tiny models it says printable ASCII and never ends by itself."""
+    return _tiny("tiny_text", "write_llama", 1)
+
+
+def tiny_recurrent():
+    return _tiny("tiny_text", "write_recurrent", 2)
+
+
+def tiny_hybrid():
+    return _tiny("tiny_text", "write_hybrid", 3)
+
+
+def tiny_swa():
+    """Its sliding window is 16 tokens."""
+    return _tiny("tiny_text", "write_sliding_window", 4)
+
+
+def tiny_moe():
+    return _tiny("tiny_text", "write_moe", 5)
+
+
+def tiny_lora(seed=0):
+    """An adapter for `tiny()`."""
+    return _tiny("tiny_text", "write_lora", 100 + seed)
+
+
+def tiny_vision():
+    """Like SmolVLM: a picture is 2 chunks of 16 tokens."""
+    return _tiny_pair("write_llama", "write_tiled", 6)
+
+
+def tiny_mrope():
+    """Like Qwen2-VL: a token for each 16 x 16 pixels, 4 to 64 of them, and fewer positions than tokens."""
+    return _tiny_pair("write_mrope", "write_mrope", 7)
+
+
+def tiny_non_causal():
+    """Like Gemma 3: a sliding window, and a picture is 16 tokens that must share one micro-batch."""
+    return _tiny_pair("write_sliding_window", "write_non_causal", 8)
+
+
+def tiny_audio():
+    """Like Ultravox: hears 16 kHz, and does not see."""
+    return _tiny_pair("write_llama", "write_audio", 9)
+
+
+def _tiny_pair(model_writer, projector_writer, seed):
+    return Pair(_tiny("tiny_text", model_writer, seed, True), _tiny("tiny_projectors", projector_writer, seed))
+
+
+@functools.cache
+def _tiny(module, writer, *args):
+    name = "-".join([module, writer.removeprefix("write_"), *map(str, args)])
+
+    def write(folder):
+        # Imported late: memory tests should not carry the gguf package.
+        getattr(import_module(f"tests.support.{module}"), writer)(folder / f"{name}.gguf", *args)
+
+    return str(_cached(name, TINY_WRITERS, write) / f"{name}.gguf")
+
+
+@functools.cache
+def _converted(repo_id, model_type, longest_edge=None):
+    def write(folder):
+        from huggingface_hub import snapshot_download
+
+        from llama_cpp._hub.convert import run_converter
+
+        snapshot = snapshot_download(repo_id, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        source = folder / repo_id.partition("/")[2]
+        shutil.copytree(snapshot, source)
+        if longest_edge:
+            settings = source / "preprocessor_config.json"
+            settings.write_text(
+                json.dumps({**json.loads(settings.read_text()), "size": {"longest_edge": longest_edge}})
+            )
+        run_converter(source, folder, repo_id, model_type=model_type, projector_type="f16")
+        shutil.rmtree(source)
+
+    folder = _cached(f"{repo_id.partition('/')[2]}-{model_type}-{longest_edge}", CONVERTER, write)
+    return Pair(str(folder / "model.gguf"), str(folder / "mmproj.gguf"))
+
+
+def _cached(name, sources, write):
+    """The folder that `write` fills. It appears whole or not at all, and anew when one of `sources` changes."""
+    digest = hashlib.sha256(b"".join((ROOT / source).read_bytes() for source in sources)).hexdigest()
+    folder = CACHE / f"{name}-{digest[:8]}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / f".{name}.lock"):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                staged = Path(scratch, name)
+                staged.mkdir()
+                write(staged)
+                staged.rename(folder)
+    return folder

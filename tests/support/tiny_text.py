@@ -1,0 +1,232 @@
+"""Writers of tiny language models with random weights.
+
+Weights are scaled so that attention and recurrent state outweigh the current token. Greedy text then changes with
+any change of history, which is what shows a wrongly reused cache.
+"""
+
+import string
+
+import gguf
+import numpy as np
+
+WIDTH = 128
+HEADS = 4
+KV_HEADS = 2
+HEAD_WIDTH = WIDTH // HEADS  # 32, the block size of a quantised KV cache
+KV_WIDTH = KV_HEADS * HEAD_WIDTH
+FEED_FORWARD = 64
+LAYERS = 2
+CONTEXT = 8192
+WINDOW = 16
+EXPERTS = 4
+LORA_RANK = 4
+
+MERGES = [
+    *[("t", "h"), ("th", "e"), (" ", "the"), ("i", "n"), ("in", "g"), ("e", "r"), ("a", "n"), ("an", "d"), ("o", "n")],
+    *[("r", "e"), ("e", "s"), ("o", "r"), ("l", "l"), ("i", "s"), (" ", "a"), (" ", "w"), (" ", "is"), ("\n", "\n")],
+]
+BOS, EOS = "<s>", "<|im_end|>"
+CONTROL_TOKENS = [
+    *[BOS, "<|im_start|>", EOS, "<|endoftext|>", "<image>", "<audio>"],
+    # What the projectors put around a picture.
+    *["<fake_token_around_image>", "<global-img>", "<row_1_col_1>", "<|vision_start|>", "<|vision_end|>"],
+    *["<start_of_image>", "<end_of_image>"],
+]
+SPOKEN = frozenset(string.ascii_letters + string.digits + string.punctuation + " ")
+
+
+def chatml(content):
+    return (
+        "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' }}"
+        + content
+        + "{{ '<|im_end|>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    )
+
+
+TEXT_TEMPLATE = chatml("{{ message['content'] }}")
+PARTS_TEMPLATE = chatml(
+    "{% if message['content'] is string %}{{ message['content'] }}"
+    "{% else %}{% for part in message['content'] or [] %}"
+    "{% if part['type'] == 'text' %}{{ part['text'] }}"
+    "{% elif 'audio' in part['type'] %}<audio>{% else %}<image>{% endif %}"
+    "{% endfor %}{% endif %}"
+)
+
+
+class RandomFile:
+    """A GGUF file being filled with seeded random tensors. Shapes are NumPy's: the input dimension comes last."""
+
+    def __init__(self, path, architecture, seed):
+        self.writer = gguf.GGUFWriter(path, architecture)
+        self.random = np.random.default_rng(seed)
+
+    def add(self, name, values, dtype=np.float32):
+        self.writer.add_tensor(name, np.asarray(values, dtype))
+
+    def normal(self, name, *shape, scale=1.0, dtype=np.float32):
+        self.add(name, self.random.standard_normal(shape) * scale, dtype)
+
+    def linear(self, name, *shape, gain=1.0):
+        self.normal(f"{name}.weight", *shape, scale=gain / np.sqrt(shape[-1]))
+
+    def norm(self, name, width=WIDTH, gain=1.0):
+        self.add(f"{name}.weight", np.full(width, gain))
+
+    def save(self):
+        self.writer.write_header_to_file()
+        self.writer.write_kv_data_to_file()
+        self.writer.write_tensors_to_file()
+        self.writer.close()
+
+
+def add_vocabulary(writer):
+    """Byte-level BPE in which token n < 256 is the byte n. Returns, for each token, whether the model may say it."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    spelling = {byte: 256 + index for index, byte in enumerate(hidden)}
+    texts = [*map(chr, range(256)), *(left + right for left, right in MERGES)]
+    tokens = [text.translate(spelling) for text in texts] + CONTROL_TOKENS
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.NORMAL] * len(texts) + [gguf.TokenType.CONTROL] * len(CONTROL_TOKENS))
+    writer.add_token_merges([" ".join(half.translate(spelling) for half in merge) for merge in MERGES])
+    writer.add_bos_token_id(tokens.index(BOS))
+    writer.add_eos_token_id(tokens.index(EOS))
+    writer.add_add_bos_token(True)
+    return np.array([SPOKEN.issuperset(text) for text in texts] + [False] * len(CONTROL_TOKENS))
+
+
+def begin(path, architecture, seed, *, multimodal=False, kv_heads=KV_HEADS, embedding_scale=1.0):
+    file = RandomFile(path, architecture, seed)
+    writer = file.writer
+    writer.add_name(f"tiny-{architecture}-{seed}")
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(LAYERS)
+    writer.add_feed_forward_length(FEED_FORWARD)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_chat_template(PARTS_TEMPLATE if multimodal else TEXT_TEMPLATE)
+    spoken = add_vocabulary(writer)
+    file.normal("token_embd.weight", len(spoken), WIDTH, scale=embedding_scale)
+    file.norm("output_norm")
+    # The other tokens' logits stay near zero, far below the best spoken one.
+    gains = np.where(spoken, 3.0, 0.03)[:, None]
+    file.linear("output", len(spoken), WIDTH, gain=gains)
+    return file
+
+
+def add_attention(file, block):
+    file.norm(f"{block}.attn_norm")
+    file.linear(f"{block}.attn_q", WIDTH, WIDTH, gain=2.0)
+    file.linear(f"{block}.attn_k", KV_WIDTH, WIDTH)
+    file.linear(f"{block}.attn_v", KV_WIDTH, WIDTH)
+    file.linear(f"{block}.attn_output", WIDTH, WIDTH, gain=2.5)
+
+
+def add_feed_forward(file, block, experts=()):
+    suffix = "_exps" if experts else ""
+    file.norm(f"{block}.ffn_norm")
+    file.linear(f"{block}.ffn_gate{suffix}", *experts, FEED_FORWARD, WIDTH)
+    file.linear(f"{block}.ffn_up{suffix}", *experts, FEED_FORWARD, WIDTH)
+    file.linear(f"{block}.ffn_down{suffix}", *experts, WIDTH, FEED_FORWARD, gain=2.0)
+
+
+def add_transformer(file, experts=()):
+    for layer in range(LAYERS):
+        add_attention(file, f"blk.{layer}")
+        add_feed_forward(file, f"blk.{layer}", experts)
+
+
+def add_mamba(file, blocks, *, normed=False):
+    inner, state, rank, kernel = 2 * WIDTH, 16, 8, 4
+    file.writer.add_ssm_conv_kernel(kernel)
+    file.writer.add_ssm_inner_size(inner)
+    file.writer.add_ssm_state_size(state)
+    file.writer.add_ssm_time_step_rank(rank)
+    for block in blocks:
+        file.norm(f"{block}.attn_norm")
+        file.linear(f"{block}.ssm_in", 2 * inner, WIDTH)
+        file.linear(f"{block}.ssm_conv1d", inner, kernel)
+        file.normal(f"{block}.ssm_conv1d.bias", inner, scale=0.1)
+        file.linear(f"{block}.ssm_x", rank + 2 * state, inner)
+        file.linear(f"{block}.ssm_dt", inner, rank)
+        file.add(f"{block}.ssm_dt.bias", np.full(inner, -1.0))
+        # Slow decay: the state remembers hundreds of tokens.
+        file.add(f"{block}.ssm_a", -np.tile(np.geomspace(0.005, 0.5, state), (inner, 1)))
+        file.add(f"{block}.ssm_d", np.ones(inner))
+        file.linear(f"{block}.ssm_out", WIDTH, inner)
+        if normed:
+            file.norm(f"{block}.ssm_dt_norm", rank)
+            file.norm(f"{block}.ssm_b_norm", state, gain=0.5)
+            file.norm(f"{block}.ssm_c_norm", state, gain=0.5)
+
+
+def write_llama(path, seed, multimodal=False):
+    file = begin(path, "llama", seed, multimodal=multimodal)
+    add_transformer(file)
+    file.save()
+
+
+def write_moe(path, seed):
+    file = begin(path, "llama", seed)
+    file.writer.add_expert_count(EXPERTS)
+    file.writer.add_expert_used_count(2)
+    add_transformer(file, experts=(EXPERTS,))
+    for layer in range(LAYERS):
+        file.linear(f"blk.{layer}.ffn_gate_inp", EXPERTS, WIDTH)
+    file.save()
+
+
+def write_recurrent(path, seed):
+    file = begin(path, "mamba", seed, kv_heads=0)
+    add_mamba(file, [f"blk.{layer}" for layer in range(LAYERS)])
+    file.save()
+
+
+def write_hybrid(path, seed):
+    file = begin(path, "jamba", seed, kv_heads=[0, KV_HEADS])
+    add_mamba(file, ["blk.0"], normed=True)
+    add_attention(file, "blk.1")
+    for layer in range(LAYERS):
+        add_feed_forward(file, f"blk.{layer}")
+    file.save()
+
+
+def write_sliding_window(path, seed, multimodal=False):
+    """The first layer sees WINDOW tokens, the second all of them."""
+    file = begin(path, "gemma3", seed, multimodal=multimodal, embedding_scale=WIDTH**-0.5)
+    file.writer.add_sliding_window(WINDOW)
+    file.writer.add_sliding_window_pattern(2)
+    add_transformer(file)
+    for layer in range(LAYERS):
+        file.norm(f"blk.{layer}.attn_q_norm", HEAD_WIDTH, gain=2.0)
+        file.norm(f"blk.{layer}.attn_k_norm", HEAD_WIDTH)
+        file.norm(f"blk.{layer}.post_attention_norm")
+        file.norm(f"blk.{layer}.post_ffw_norm")
+    file.save()
+
+
+def write_mrope(path, seed, multimodal):
+    file = begin(path, "qwen2vl", seed, multimodal=multimodal)
+    file.writer.add_rope_dimension_sections([4, 6, 6, 0])
+    file.writer.add_rope_freq_base(100.0)  # low, so that the row and column sections turn too
+    add_transformer(file)
+    file.save()
+
+
+def write_lora(path, seed):
+    """An adapter for `write_llama`. It changes keys and values, so that a cache made without it is wrong."""
+    file = RandomFile(path, "llama", seed)
+    file.writer.add_type(gguf.GGUFType.ADAPTER)
+    file.writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    file.writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, LORA_RANK)
+    for layer in range(LAYERS):
+        for name, rows in [("attn_q", WIDTH), ("attn_k", KV_WIDTH), ("attn_v", KV_WIDTH)]:
+            file.normal(f"blk.{layer}.{name}.weight.lora_a", LORA_RANK, WIDTH, scale=WIDTH**-0.5)
+            file.normal(f"blk.{layer}.{name}.weight.lora_b", rows, LORA_RANK, scale=0.3)
+    file.save()
