@@ -11,7 +11,6 @@ IMAGE_SIZE = 64
 PATCH = 8
 PATCHES = (IMAGE_SIZE // PATCH) ** 2
 MERGED_WIDTH = 4 * WIDTH  # a token stands for 2 x 2 patches
-OUTPUT_GAIN = 2.0
 
 
 def begin(path, seed, projector_type, modality):
@@ -41,33 +40,34 @@ def begin(path, seed, projector_type, modality):
 
 def begin_vision(path, seed, projector_type, patch_tensors=("v.patch_embd.weight",)):
     file = begin(path, seed, projector_type, "vision")
+    file.normal("v.blk.0.attn_k.bias", WIDTH, scale=0.1)
     file.writer.add_vision_image_size(IMAGE_SIZE)
     file.writer.add_vision_patch_size(PATCH)
     file.writer.add_vision_image_mean([0.5] * 3)
     file.writer.add_vision_image_std([0.5] * 3)
     for name in patch_tensors:
-        file.normal(name, WIDTH, 3, PATCH, PATCH, scale=(3 * PATCH * PATCH) ** -0.5)
+        file.normal(name, WIDTH, 3, PATCH, PATCH, scale=0.15)
     return file
 
 
 def begin_siglip(path, seed, projector_type):
     file = begin_vision(path, seed, projector_type)
     file.writer.add_vision_projector_scale_factor(2)
-    file.normal("v.position_embd.weight", PATCHES, WIDTH, scale=0.3)
+    file.normal("v.position_embd.weight", PATCHES, WIDTH)
     return file
 
 
 def write_tiled(path, seed):
     file = begin_siglip(path, seed, "idefics3")
     file.writer.add_vision_preproc_image_size(IMAGE_SIZE)
-    file.linear("mm.model.fc", TEXT_WIDTH, MERGED_WIDTH, gain=OUTPUT_GAIN)
+    file.linear("mm.model.fc", TEXT_WIDTH, MERGED_WIDTH)
     file.save()
 
 
 def write_non_causal(path, seed):
     file = begin_siglip(path, seed, "gemma3")
     file.norm("mm.soft_emb_norm", WIDTH)
-    file.normal("mm.input_projection.weight", WIDTH, TEXT_WIDTH, scale=OUTPUT_GAIN * WIDTH**-0.5)
+    file.normal("mm.input_projection.weight", WIDTH, TEXT_WIDTH, scale=WIDTH**-0.5)
     file.save()
 
 
@@ -90,9 +90,9 @@ def write_audio(path, seed):
     for name, channels in [("a.conv1d.1", mel_bins), ("a.conv1d.2", WIDTH)]:
         file.normal(f"{name}.weight", WIDTH, channels, 3, scale=channels**-0.5, dtype=np.float16)
         file.normal(f"{name}.bias", WIDTH, 1, scale=0.1)
-    file.normal("a.position_embd.weight", frames, WIDTH, scale=0.3)
+    file.normal("a.position_embd.weight", frames, WIDTH)
     file.norm("mm.a.norm_pre", stacked * WIDTH)
     file.linear("mm.a.mlp.1", 2 * FEED_FORWARD, stacked * WIDTH)
     file.norm("mm.a.norm_mid", FEED_FORWARD)
-    file.linear("mm.a.mlp.2", TEXT_WIDTH, FEED_FORWARD, gain=OUTPUT_GAIN)
+    file.linear("mm.a.mlp.2", TEXT_WIDTH, FEED_FORWARD)
     file.save()

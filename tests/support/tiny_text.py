@@ -112,20 +112,22 @@ def begin(path, architecture, seed, *, multimodal=False, kv_heads=KV_HEADS, embe
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_chat_template(PARTS_TEMPLATE if multimodal else TEXT_TEMPLATE)
     spoken = add_vocabulary(writer)
-    file.normal("token_embd.weight", len(spoken), WIDTH, scale=embedding_scale)
+    embeddings, outputs = file.random.standard_normal((2, len(spoken), WIDTH))
+    file.add("token_embd.weight", embeddings * embedding_scale)
     file.norm("output_norm")
     # The other tokens' logits stay near zero, far below the best spoken one.
     gains = np.where(spoken, 3.0, 0.03)[:, None]
-    file.linear("output", len(spoken), WIDTH, gain=gains)
+    # Subtracting a token's embedding keeps greedy text from sticking on that token.
+    file.add("output.weight", (outputs - embeddings) * gains / np.sqrt(2 * WIDTH))
     return file
 
 
 def add_attention(file, block):
     file.norm(f"{block}.attn_norm")
-    file.linear(f"{block}.attn_q", WIDTH, WIDTH, gain=2.0)
+    file.linear(f"{block}.attn_q", WIDTH, WIDTH, gain=3.0)
     file.linear(f"{block}.attn_k", KV_WIDTH, WIDTH)
     file.linear(f"{block}.attn_v", KV_WIDTH, WIDTH)
-    file.linear(f"{block}.attn_output", WIDTH, WIDTH, gain=2.5)
+    file.linear(f"{block}.attn_output", WIDTH, WIDTH, gain=2.0)
 
 
 def add_feed_forward(file, block, experts=()):
@@ -133,7 +135,7 @@ def add_feed_forward(file, block, experts=()):
     file.norm(f"{block}.ffn_norm")
     file.linear(f"{block}.ffn_gate{suffix}", *experts, FEED_FORWARD, WIDTH)
     file.linear(f"{block}.ffn_up{suffix}", *experts, FEED_FORWARD, WIDTH)
-    file.linear(f"{block}.ffn_down{suffix}", *experts, WIDTH, FEED_FORWARD, gain=2.0)
+    file.linear(f"{block}.ffn_down{suffix}", *experts, WIDTH, FEED_FORWARD, gain=3.0)
 
 
 def add_transformer(file, experts=()):
@@ -204,9 +206,9 @@ def write_sliding_window(path, seed, multimodal=False):
     file.writer.add_sliding_window_pattern(2)
     add_transformer(file)
     for layer in range(LAYERS):
-        file.norm(f"blk.{layer}.attn_q_norm", HEAD_WIDTH, gain=2.0)
+        file.norm(f"blk.{layer}.attn_q_norm", HEAD_WIDTH, gain=3.0)
         file.norm(f"blk.{layer}.attn_k_norm", HEAD_WIDTH)
-        file.norm(f"blk.{layer}.post_attention_norm")
+        file.norm(f"blk.{layer}.post_attention_norm", gain=1.5)
         file.norm(f"blk.{layer}.post_ffw_norm")
     file.save()
 
