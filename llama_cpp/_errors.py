@@ -60,6 +60,10 @@ class ModelLoadError(LlamaError, ValueError):
     """A model, its context or its projector cannot be found, converted or loaded."""
 
 
+class RepositoryError(ModelLoadError, FileNotFoundError):
+    """A repository on the Hugging Face Hub does not exist, or is out of reach and not cached."""
+
+
 class EngineError(LlamaError, RuntimeError):
     """llama.cpp failed, or this instance cannot do what was asked."""
 
