@@ -1,0 +1,37 @@
+"""The reference: the release of llama-cpp-python that llama.cpp is pinned to, running on our native libraries."""
+
+import functools
+import json
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from llama_cpp._library import library_folder
+from tests.support.process import ROOT
+from tests.support.venvs import cached_venv, pip_install, run_isolated
+
+
+@functools.cache
+def python():
+    """Its interpreter. Start it with -I or outside the checkout, or it imports our package instead."""
+    pin = json.loads((ROOT / "vendor" / "pin.json").read_text())
+    requirement = f"{pin['package']}=={pin['version']} --hash=sha256:{pin['sha256']}"
+    dependencies = [f"{name}=={version(name)}" for name in ("numpy", "jinja2", "diskcache", "typing-extensions")]
+    libraries = dict.fromkeys(["LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"], str(library_folder()))
+
+    def fill(interpreter):
+        pip_install(interpreter, *dependencies)
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "pin.txt").write_text(requirement)
+            # Without --no-cache-dir, pip would hand this wheel without libraries to later installs.
+            options = ["--no-deps", "--no-cache-dir", "--no-binary", pin["package"], "-Ccmake.args=-DLLAMA_BUILD=OFF"]
+            pip_install(interpreter, *options, "-r", str(Path(scratch, "pin.txt")))
+        site = run_isolated(interpreter, "import sysconfig; print(sysconfig.get_path('purelib'))").stdout.strip()
+        Path(site, "libraries.pth").write_text(f"import os; os.environ.update({libraries!a})\n")
+
+    return cached_venv("reference", (requirement, dependencies, libraries), fill)
+
+
+def run_reference(code, *args, timeout=120, env=None):
+    """Run `code` with `args` as `sys.argv[1:]`, and fail on a non-zero exit. It cannot import `tests`."""
+    return run_isolated(python(), code, *args, timeout=timeout, env=env)
