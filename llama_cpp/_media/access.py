@@ -1,0 +1,84 @@
+"""What a request from a stranger may make this process read."""
+
+import ipaddress
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._errors import MediaFetchError
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
+_GLOBAL_UNICAST = ipaddress.IPv6Network("2000::/3")
+# `is_global` passes parts of these in some Python versions: protocol assignments, tunnels, documentation.
+_SPECIAL = [ipaddress.ip_network(n) for n in ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")]
+
+
+def _parse(text: str) -> Address:
+    """The address, or the IPv4 address that it stands for."""
+    address = ipaddress.ip_address(text)
+    if isinstance(address, ipaddress.IPv6Address) and (address.ipv4_mapped or address in _NAT64):
+        return ipaddress.IPv4Address(address.packed[-4:])
+    return address
+
+
+def is_public(text: str) -> bool:
+    """Whether the IP address belongs to one host on the open internet."""
+    address = _parse(text)
+    if address.version == 6 and address not in _GLOBAL_UNICAST:
+        return False
+    return address.is_global and not address.is_multicast and not any(address in network for network in _SPECIAL)
+
+
+@dataclass(frozen=True)
+class MediaAccess:
+    """Files only under `root`; http(s) only to public addresses and to `hosts` (names, addresses, networks or "*")."""
+
+    root: Path | None = None
+    hosts: tuple[str, ...] = ()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Hold the chat calls made inside to this policy. Media is read during the call, not while streaming."""
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def resolve(self, path: str) -> str:
+        """The real path of a file under the root. The refusal is the same whether or not the file exists."""
+        if self.root is None:
+            raise MediaFetchError("local files are not allowed here; send a data URI instead")
+        root = os.path.realpath(self.root)
+        wanted = os.path.join(root, path)
+        # Windows connects to a share merely to resolve its path, so another drive is refused unresolved.
+        if Path(wanted).drive in (Path(root).drive, Path(self.root).drive):
+            real = os.path.realpath(wanted)
+            # At a symlink loop `realpath` gives up and leaves the links after it unresolved.
+            if Path(real).is_relative_to(root) and os.path.realpath(real) == real:
+                return real
+        raise MediaFetchError("the file lies outside the media root; send a data URI instead")
+
+    def allows(self, host: str, address: str) -> bool:
+        """Whether a URL that names `host` may be fetched from the IP address `address`."""
+        return is_public(address) or any(_matches(entry, host, address) for entry in self.hosts)
+
+
+def _matches(entry: str, host: str, address: str) -> bool:
+    try:
+        return _parse(address) in ipaddress.ip_network(entry.strip("[]"), strict=False)
+    except ValueError:
+        return entry == "*" or entry.lower().rstrip(".") == host.lower().rstrip(".")
+
+
+_current: ContextVar[MediaAccess | None] = ContextVar("media_access", default=None)
+
+
+def current_access() -> MediaAccess | None:
+    """The policy in force. With none, anything may be read."""
+    return _current.get()

@@ -1,0 +1,97 @@
+"""Reads and decodes the media of one request, and frees it in one place."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+from .._errors import MediaError
+from .._limits import limits
+from .._native.media import audio_seconds
+from .._native.projector import Bitmap, Projector, Text
+from .audio import decode_audio
+from .bounds import Budget, exceeded
+from .pool import run_jobs
+from .sources import describe, read_source
+
+Kind = Literal["image", "audio", "video"]
+Pieces = list[Bitmap | Text]
+
+
+class Item(NamedTuple):
+    kind: Kind | None  # None: a picture or a sound, as its content shows
+    source: Any
+
+
+class Hooks(NamedTuple):
+    """A subclass's own ways to read a picture's URL and to make its bitmap."""
+
+    read: Callable[[str], bytes] | None = None
+    make_bitmap: Callable[[bytes], Bitmap] | None = None
+
+
+def check_count(items: Sequence[Item]) -> None:
+    if len(items) > limits.media_per_request:
+        raise exceeded(f"The number of media parts, {len(items)},", "media_per_request")
+
+
+@contextmanager
+def decoded(items: Sequence[Item], projector: Projector, hooks: Hooks, workers: int) -> Iterator[list[Pieces]]:
+    """For each item, what stands in its place in the prompt. The bitmaps last until the block ends."""
+    made: list[Pieces] = [[] for _ in items]
+    budget = Budget()
+
+    def job(index: int) -> None:
+        kind, source = items[index]
+        try:
+            _decode(items[index], projector, hooks, budget, made[index].append)
+        except MediaError as error:
+            name = f"{(kind or 'media').capitalize()} {index + 1} of {len(items)} ({describe(source)})"
+            raise type(error)(f"{name}: {error}") from error.__cause__
+
+    try:
+        # Hooks were written for one thread, and for being called in order.
+        run_jobs(job, len(items), 1 if any(hooks) else workers)
+        yield made
+    finally:
+        for pieces in made:
+            for piece in pieces:
+                if isinstance(piece, Bitmap):
+                    piece.close()
+
+
+def _decode(item: Item, projector: Projector, hooks: Hooks, budget: Budget, keep: Callable[[Any], None]) -> None:
+    from PIL import Image
+
+    from .image import decode_image
+
+    kind, source = item
+    if kind not in ("image", None):
+        hooks = Hooks()
+    if not hooks.make_bitmap:
+        _check_support(kind, projector)
+    if hooks.read and isinstance(source, str):
+        source = hooks.read(source)
+    if kind in ("image", None) and isinstance(source, Image.Image):
+        keep(decode_image(source, budget))
+    elif kind == "video":
+        from .video import decode_video
+
+        decode_video(read_source(source), projector, budget, keep)
+    elif hooks.make_bitmap:
+        keep(hooks.make_bitmap(read_source(source)))
+    else:
+        keep(bitmap_of(kind, read_source(source), projector, budget))
+
+
+def bitmap_of(kind: Kind | None, data: bytes, projector: Projector, budget: Budget) -> Bitmap:
+    from .image import decode_image
+
+    # llama-cpp-python has no audio parts, so its users send sound as a picture's URL.
+    is_sound = kind == "audio" or audio_seconds(data) is not None
+    _check_support("audio" if is_sound else "image", projector)
+    return decode_audio(data, projector, budget) if is_sound else decode_image(data, budget)
+
+
+def _check_support(kind: Kind | None, projector: Projector) -> None:
+    if kind is not None and not (projector.hears if kind == "audio" else projector.sees):
+        raise MediaError(f"this model's projector does not take {kind} input; load one that does")

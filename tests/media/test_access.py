@@ -1,0 +1,100 @@
+import sys
+import traceback
+from urllib.parse import quote
+
+import pytest
+
+from llama_cpp._errors import MediaFetchError
+from llama_cpp._media.access import MediaAccess, is_public
+from llama_cpp._media.sources import read_source
+
+from .loopback import serving
+
+# Only ever given to pure functions.
+PUBLIC = "8.8.8.8 172.32.0.1 100.128.0.1 2606:4700::1111 ::ffff:8.8.8.8 64:ff9b::8.8.8.8"
+NOT_PUBLIC = """
+    0.0.0.0 0.1.2.3 127.0.0.1 127.9.9.9 10.0.0.1 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 192.0.0.192 192.0.2.1
+    198.18.0.1 224.0.0.1 240.0.0.1 255.255.255.255 :: ::1 fe80::1 fe80::1%eth0 fc00::1 fec0::1 ff0e::1 2001:db8::1
+    ::ffff:127.0.0.1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::10.0.0.1 64:ff9b:1::1 2002:a00:1:: 2001::a00:1
+"""
+
+
+def test_the_address_rule():
+    assert [address for address in PUBLIC.split() if not is_public(address)] == []
+    assert [address for address in NOT_PUBLIC.split() if is_public(address)] == []
+
+
+@pytest.mark.parametrize(
+    ("entry", "allowed"),
+    [
+        *((entry, True) for entry in ("store.invalid", "STORE.invalid.", "10.1.2.3", "10.0.0.0/8", "*")),
+        *((entry, False) for entry in ("invalid", "a.store.invalid", "10.1.2.4", "10.2.0.0/16", "::/0", "")),
+    ],
+)
+def test_hosts_allow_names_addresses_and_networks(entry, allowed):
+    assert MediaAccess(None, (entry,)).allows("store.invalid", "10.1.2.3") is allowed
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"])
+def test_a_private_address_is_refused_under_any_name(server, host):
+    with MediaAccess(None, ()).applied(), pytest.raises(MediaFetchError, match="no public address"):
+        read_source(f"http://{host}:{server.server_port}/file/a")
+    assert server.requests == []
+    assert read_source(f"{server.url}/file/a") == b"content"
+
+
+def test_each_redirect_is_checked(server):
+    named = f"http://localhost:{server.server_port}"
+    with serving() as other, MediaAccess(None, ("localhost",)).applied():
+        assert read_source(f"{named}/redirect//file/a") == b"content"
+        with pytest.raises(MediaFetchError, match="no public address"):
+            read_source(f"{named}/redirect/{quote(other.url)}/file/a")
+    assert other.requests == []
+
+
+def test_no_proxy_hides_the_address(server, monkeypatch):
+    with serving() as proxy, MediaAccess(None, ("127.0.0.1",)).applied():
+        monkeypatch.setenv("http_proxy", proxy.url)
+        assert read_source(f"{server.url}/file/a") == b"content"
+    assert proxy.requests == []
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name in ("root/inside", "root-sibling/outside", "outside"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(name.encode())
+    return tmp_path / "root"
+
+
+def refusal(source):
+    with pytest.raises(MediaFetchError) as caught:
+        read_source(source)
+    return "".join(traceback.format_exception(caught.value, limit=0))
+
+
+def test_without_a_root_no_file_is_read(root):
+    with MediaAccess(None, ()).applied():
+        assert "not allowed" in refusal(root / "inside")
+        assert "not allowed" in refusal((root / "inside").as_uri())
+        assert read_source("data:;base64,YQ==") == b"a"
+
+
+def test_only_files_under_the_root_are_read(root):
+    outside = root.parent / "outside"
+    with MediaAccess(root, ()).applied():
+        assert {read_source(s) for s in ("inside", root / "inside", (root / "inside").as_uri())} == {b"root/inside"}
+        sources = [outside, outside.as_uri(), "../outside", "../absent", "../root-sibling/outside"]
+        (message,) = {refusal(source) for source in [*sources, root.as_uri() + "/%2e%2e/outside"]}
+        assert "outside the media root" in message
+        assert root.parent.name not in message + refusal("absent")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="symlinks need a privilege")
+def test_symlinks_are_resolved(root):
+    for name, target in {"in": "inside", "out": "../outside", "up": "..", "loop": "loop", "../alias": "root"}.items():
+        (root / name).symlink_to(target)
+    with MediaAccess(root.parent / "alias", ()).applied():
+        assert read_source("in") == b"root/inside"
+        for source in ("out", "up/outside", "loop/../out"):
+            assert "outside the media root" in refusal(source)
