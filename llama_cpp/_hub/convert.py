@@ -1,22 +1,55 @@
 """Turns a safetensors checkpoint into GGUF files with llama.cpp's converter, in a child process."""
 
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import uuid
 from collections import deque
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from .. import llama_cpp as raw
 from .._errors import ModelLoadError
 from .._library import library_folder
+from .._native.process import start_backend
+from .repository import Repository
 
-WORKER = Path(__file__).with_name("worker.py")
+_WORKER = Path(__file__).with_name("worker.py")
 _PROGRESS = re.compile(r"Writing: +(\d+)%")
+# Data at the top and in sentence-transformers' numbered folders: no code, no pickles, no second copy of the weights.
+_CHECKPOINT_FILE = re.compile(
+    r"README\.md|(\d+_\w+/)?(?!consolidated|adapter_)[^/]+\.(safetensors|json|txt|model|jinja|tiktoken)"
+)
 
 
-def require_converter() -> None:
+def checkpoint_files(files: Iterable[str]) -> list[str]:
+    """What the converter needs of a repository: nothing, unless that is a transformers checkpoint."""
+    needed = [name for name in files if _CHECKPOINT_FILE.fullmatch(name)]
+    has_weights = any(name.endswith(".safetensors") and "/" not in name for name in needed)
+    return needed if has_weights and "config.json" in needed else []
+
+
+def converted(repository: Repository) -> tuple[str, str | None, dict[str, Any]]:
+    """The model, projector and constructor options of a checkpoint. Each commit is converted once."""
+    from filelock import FileLock
+
+    folder = repository.conversions / repository.commit
+    model, mmproj, options = folder / "model.gguf", folder / "mmproj.gguf", folder / "options.json"
+    if not (model.is_file() and options.is_file()):
+        _require_converter()
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.parent / ".lock"):
+            if not (model.is_file() and options.is_file()):
+                _convert(repository, folder)
+    return str(model), str(mmproj) if mmproj.is_file() else None, json.loads(options.read_text())
+
+
+def _require_converter() -> None:
     missing = [name for name in ("torch", "transformers", "sentencepiece") if find_spec(name) is None]
     if missing:
         raise ImportError(
@@ -25,11 +58,47 @@ def require_converter() -> None:
         )
 
 
+def _convert(repository: Repository, folder: Path) -> None:
+    """Make `folder`, whole or not at all. The caller holds the lock, so any other draft is a dead run's."""
+    for stale in [folder, *folder.parent.glob(".draft-*")]:
+        shutil.rmtree(stale, ignore_errors=True)
+    names = checkpoint_files(repository.files)
+    # Only a snapshot in the cache is sure to hold no file of another model.
+    source = Path(repository.fetch(names, into_cache=True)[names.index("config.json")]).parent
+    draft = folder.with_name(f".draft-{uuid.uuid4().hex}")
+    try:
+        run_converter(source, draft, repository.id, model_type="auto", projector_type=fastest_projector_type())
+        (draft / "options.json").write_text(json.dumps(_implied_options(source)))
+        for path in draft.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def fastest_projector_type() -> str:
+    """Asks ggml, not the CPU: the kernels must have been compiled in as well."""
+    start_backend()
+    return "bf16" if b"AVX512_BF16 = 1" in (raw.llama_print_system_info() or b"") else "f16"
+
+
+def _implied_options(source: Path) -> dict[str, Any]:
+    architectures = json.loads((source / "config.json").read_bytes()).get("architectures") or ()
+    if any(name.endswith("ForSequenceClassification") for name in architectures):
+        return {"embedding": True, "pooling_type": raw.LLAMA_POOLING_TYPE_RANK}
+    modules = source / "modules.json"
+    if modules.is_file() and any(module["type"].endswith("Pooling") for module in json.loads(modules.read_bytes())):
+        return {"embedding": True}
+    return {}
+
+
 def run_converter(source: Path, target: Path, name: str, *, model_type: str, projector_type: str) -> None:
     """Write model.gguf, and mmproj.gguf if there is a projector, into `target`, which goes if this process dies."""
+    target.mkdir(exist_ok=True)
     arguments = [library_folder() / "converter", source.absolute(), target.absolute(), name, model_type, projector_type]
     with subprocess.Popen(
-        [sys.executable, str(WORKER), *map(str, arguments)],
+        [sys.executable, str(_WORKER), *map(str, arguments)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -57,7 +126,8 @@ def _follow(output: Iterable[str], name: str) -> str:
     from huggingface_hub.utils.tqdm import tqdm
 
     log: deque[str] = deque(maxlen=8)
-    with tqdm(desc=f"Converting {name}", total=100, bar_format="{l_bar}{bar}| {elapsed}") as bar:
+    style = "{l_bar}{bar}| {elapsed}"
+    with tqdm(desc=f"Converting {name}", total=100, bar_format=style) as bar:  # type: ignore[no-untyped-call]
         for line in output:
             if progress := _PROGRESS.match(line):
                 bar.update(int(progress[1]) - bar.n)

@@ -75,9 +75,14 @@ def main(converter: str, source: str, target: str, name: str, model_type: str, p
         sys.argv[1:] = [f"--outfile={output}", f"--outtype={outtype}", f"--model-name={name}", *flags, source]
         script.main()
 
-    convert("model.gguf", model_type, "--sentence-transformers-dense-modules")
-    if has_projector(Path(source)):
-        convert("mmproj.gguf", projector_type, "--mmproj")
+    try:
+        convert("model.gguf", model_type, "--sentence-transformers-dense-modules")
+        if has_projector(Path(source)):
+            convert("mmproj.gguf", projector_type, "--mmproj")
+    except BaseException:
+        # The parent's death may show first as a broken pipe, and end this process before the thread is done.
+        shutil.rmtree(target, ignore_errors=True)
+        raise
 
 
 if __name__ == "__main__":

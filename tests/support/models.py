@@ -49,6 +49,18 @@ def reranker():
     return _converted(RERANKER, "f16").model
 
 
+def checkpoint(repo_id, longest_edge=None):
+    """The files of a real safetensors repository, as name: bytes."""
+    from huggingface_hub import snapshot_download
+
+    snapshot = Path(snapshot_download(repo_id, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    files = {path.relative_to(snapshot).as_posix(): path.read_bytes() for path in snapshot.rglob("*") if path.is_file()}
+    if longest_edge:
+        settings = {**json.loads(files["preprocessor_config.json"]), "size": {"longest_edge": longest_edge}}
+        files["preprocessor_config.json"] = json.dumps(settings).encode()
+    return files
+
+
 def vocab(name):
     """A real vocabulary without weights, such as "llama-spm", "qwen2" or "bert-bge"."""
     return str((LLAMA_CPP_MODELS / f"ggml-vocab-{name}.gguf").resolve(strict=True))
@@ -124,18 +136,12 @@ def _tiny(module, writer, *args):
 @functools.cache
 def _converted(repo_id, model_type, longest_edge=None):
     def write(folder):
-        from huggingface_hub import snapshot_download
-
         from llama_cpp._hub.convert import run_converter
 
-        snapshot = snapshot_download(repo_id, allow_patterns=["*.json", "*.txt", "model.safetensors"])
         source = folder / repo_id.partition("/")[2]
-        shutil.copytree(snapshot, source)
-        if longest_edge:
-            settings = source / "preprocessor_config.json"
-            settings.write_text(
-                json.dumps({**json.loads(settings.read_text()), "size": {"longest_edge": longest_edge}})
-            )
+        for name, content in checkpoint(repo_id, longest_edge).items():
+            (source / name).parent.mkdir(exist_ok=True, parents=True)
+            (source / name).write_bytes(content)
         run_converter(source, folder, repo_id, model_type=model_type, projector_type="f16")
         shutil.rmtree(source)
 
