@@ -18,8 +18,10 @@ class Limits:
     video_decode_seconds: float = 300.0
 
     grammar_bytes: int = 4 * 2**20
-    grammar_depth: int = 256
+    grammar_depth: int = 10_000
+    grammar_steps: int = 20_000_000
     schema_depth: int = 100
+    schema_nodes: int = 100_000
 
 
 limits = Limits()

@@ -1,0 +1,110 @@
+// Follows generated text through a grammar.
+//
+// A state is the set of parse stacks that the text so far leaves open. Stacks share their tails, and states and the
+// moves between them are made on first use and kept, so testing a token is mostly a table look-up for each byte.
+#pragma once
+
+#include "grammar.h"
+
+#include <array>
+#include <map>
+#include <unordered_map>
+
+namespace gbnf {
+
+class Matcher {
+  public:
+    Matcher(Grammar grammar, const llama_vocab * vocab, uint64_t budget);
+
+    // The budget covers all the work from one call of this to the next.
+    void start_token();
+
+    bool allows(llama_token token) {
+        // Most tokens fail on their first byte.
+        const uint8_t first = first_bytes[size_t(token)];
+        if (first < ASCII && states[here.state].moves[first] == DEAD) return false;
+        return after(token, piece(token)).state != DEAD;
+    }
+
+    // Each returns false, and changes nothing, if the grammar forbids it. `text` may be the tail of the token's text.
+    bool accept(llama_token token) { return accept(token, piece(token)); }
+    bool accept(llama_token token, std::string_view text);
+
+  private:
+    using Id = uint32_t;
+    static constexpr Id BOTTOM = 0;  // the empty stack
+    static constexpr Id DEAD = 0;    // the state without stacks
+    static constexpr Id UNKNOWN = UINT32_MAX;
+    static constexpr uint32_t ASCII = 128;
+
+    // The top of a stack: `element` comes next, and has matched `count` times already.
+    struct Frame {
+        uint32_t element, count;
+        Id below;
+
+        bool operator==(const Frame & other) const {
+            return element == other.element && count == other.count && below == other.below;
+        }
+    };
+    struct FrameHash {
+        size_t operator()(const Frame & frame) const {
+            const uint64_t mixed = (frame.element * 0x9E3779B97F4A7C15u + frame.count) * 0xC2B2AE3D27D4EB4Fu;
+            return size_t(mixed >> 32) + frame.below;
+        }
+    };
+
+    struct State {
+        const std::vector<Id> * stacks;  // sorted; BOTTOM first if the text may end here
+        bool expects_tokens;
+        std::array<Id, ASCII> moves;
+    };
+
+    struct Position {
+        Id state = DEAD;
+        Utf8 character;
+    };
+
+    const Grammar grammar;
+    const llama_vocab * vocab;
+    const uint64_t budget;
+    uint64_t spent = 0;
+
+    std::string pieces;
+    std::vector<size_t> piece_starts;
+    std::vector<uint8_t> first_bytes;  // ASCII where that byte alone cannot rule the token out
+    std::vector<uint32_t> class_starts;  // code points between two of these are alike to the grammar
+
+    std::vector<Frame> frames;
+    std::unordered_map<Frame, Id, FrameHash> frame_ids;
+    std::vector<uint64_t> visits;  // for each frame, the last expansion that reached it
+    uint64_t expansions = 0;
+    std::vector<State> states;
+    std::map<std::vector<Id>, Id> state_ids;
+    std::unordered_map<uint64_t, Id> wide_moves;
+    uint64_t stored = 0;  // the work that went into these tables since they were last cleared
+    Position here;
+
+    std::string_view piece(llama_token token) const {
+        const size_t start = piece_starts[size_t(token)];
+        return {pieces.data() + start, piece_starts[size_t(token) + 1] - start};
+    }
+
+    void read_vocabulary();
+    void clear_tables();
+    void keep_only_current_state();
+    void spend(uint64_t steps);
+
+    Id intern(Frame frame);
+    Id intern(std::vector<Id> stacks);
+    Id push(uint32_t element, Id below);
+    Id advance(Frame frame);
+    Id expand(std::vector<Id> todo);
+    std::vector<Id> matching(Id state, Element::Kind kind, uint32_t low, uint32_t high);
+    std::vector<Id> advanced(Id state, Element::Kind kind, uint32_t value);
+    uint32_t class_of(uint32_t code_point) const;
+    Id move(Id state, uint32_t code_point);
+    bool may_finish(Position position);
+    Position after(llama_token token, std::string_view text);
+};
+
+}  // namespace gbnf
