@@ -1,5 +1,6 @@
 """The error tree. Each class also derives from the builtin that llama-cpp-python raises in its place."""
 
+from json import JSONDecodeError
 from urllib.error import URLError
 
 from PIL import UnidentifiedImageError
@@ -27,6 +28,10 @@ class ContextLengthError(InvalidArgumentError):
 
 class GrammarError(InvalidArgumentError):
     """A grammar or JSON schema is broken, too costly, or allows no token."""
+
+
+class SchemaSyntaxError(GrammarError, JSONDecodeError):
+    """The text of a JSON schema is not JSON."""
 
 
 class ChatTemplateError(InvalidArgumentError):
@@ -66,6 +71,10 @@ class RepositoryError(ModelLoadError, FileNotFoundError):
 
 class EngineError(LlamaError, RuntimeError):
     """llama.cpp failed, or this instance cannot do what was asked."""
+
+
+class ContextFullError(ContextLengthError, EngineError):
+    """`eval` or `generate` ran into the end of the context."""
 
 
 class AdapterLoadError(EngineError):
