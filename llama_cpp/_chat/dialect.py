@@ -1,0 +1,92 @@
+"""Tool calls written as a name between fixed markers and then JSON: their grammar and their parser."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .._native.grammar import Grammar
+from . import gbnf
+from .parsed import Call, Parser, Said, before_marker
+from .request import ChatRequest, arguments_gbnf, gbnf_of
+from .thinking import Thinking
+
+_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)|[][{}]', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    before_name: str
+    after_name: str
+    after_arguments: str = ""
+    separator: str | None = "\n"  # between two calls; None if a reply has one at most
+    opener: str = ""  # what an answer in words begins with
+    switch: str = ""  # the marker that ends such an answer when calls follow it
+    ending: str = ""  # a stop string that may follow the last call
+
+    def write(self, name: str, arguments: str) -> str:
+        return self.before_name + name + self.after_name + arguments + self.after_arguments
+
+    def grammar(self, request: ChatRequest, thinking: Thinking | None = None) -> Grammar:
+        """What `request` allows of calls and words. `thinking` is a block that may come first."""
+        rules, calls = [], []
+        for index, function in enumerate(request.callable):
+            rules.append(gbnf.embedded(arguments_gbnf(function), f"arguments{index}"))
+            calls.append(f"{gbnf.literal(function['name'])} {gbnf.loose(self.after_name)} arguments{index}")
+        rules.append(f"call ::= {gbnf.loose(self.before_name)} ({' | '.join(calls)}) ")
+        rules.append(f"{gbnf.loose(self.after_arguments)}\n")
+        more = f"({gbnf.loose(self.separator)} call)*" if self.separator and request.parallel else ""
+        ending = f"{gbnf.literal(self.ending)}?" if self.ending else ""
+        rules.append(f"calls ::= call {more} {ending}\n")
+
+        replies = ["calls"]
+        if request.choice == "auto":
+            words = ".*"
+            if request.schema is not None:
+                words = "answer"
+                rules.append(gbnf.embedded(gbnf_of(request.schema), "answer"))
+            elif self.switch:
+                words = f"words ({gbnf.loose((self.separator or '').lstrip())} calls)?"
+                rules.append(gbnf.without(self.switch, "words"))
+            replies.append(f"{gbnf.loose(self.opener)} {words}")
+        block = ""
+        if thinking:
+            rules.append(gbnf.without(thinking.end, "thoughts"))
+            block = f"thoughts {gbnf.loose(thinking.end + ' ')}"
+            block = block if thinking.opened else f"({gbnf.literal(thinking.start)} {block})?"
+        return Grammar(f"root ::= {block} ({' | '.join(replies)})\n{''.join(rules)}")
+
+    def parser(self, request: ChatRequest) -> Parser:
+        names = sorted((function["name"] for function in request.callable), key=len, reverse=True)
+        opening = re.compile(f"{_loose(self.before_name)}({'|'.join(map(re.escape, names))}){_loose(self.after_name)}")
+        opener = re.compile(_loose(self.opener))
+        answers_in_json = request.schema is not None and request.choice == "auto"
+
+        def parse(text: str, _tokens: Sequence[int], final: bool) -> Said:
+            text = text if request.prefill else text.lstrip()
+            words = opener.match(text) if self.opener or not opening.match(text) else None
+            start = words.end() if words else 0
+            if words and (not self.switch or (answers_in_json and not self.switch.startswith(text[:1]))):
+                return Said(text[start:])
+            calls, position = [], start
+            while found := opening.search(text, position):
+                position = _end_of_json(text, found.end())
+                calls.append(Call(found[1], text[found.end() : position].strip()))
+            if final and not calls:
+                return Said(text[start:])
+            return Said(before_marker(text[start:], self.switch) if words else "", calls=calls)
+
+        return parse
+
+
+def _loose(marker: str) -> str:
+    """A pattern for the marker. Hugging Face tokenizers put a space after a special token."""
+    return r"\s*".join(map(re.escape, re.split(r"\s+", marker.replace("|>", "|> "))))
+
+
+def _end_of_json(text: str, start: int) -> int:
+    depth = 0
+    for match in _STRING_OR_BRACKET.finditer(text, start):
+        depth += (match[0] in "[{") - (match[0] in "]}")
+        if depth <= 0:
+            return match.end()
+    return len(text)

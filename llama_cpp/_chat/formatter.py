@@ -1,0 +1,120 @@
+"""Chat formatters: what turns messages into the text of a prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from .._engine.callbacks import StoppingCriteriaList
+from .._errors import ArgumentTypeError
+from . import template as jinja
+from .messages import MEDIA_MARKER, Message, checked_messages, is_text, parts_of, text_of
+
+if TYPE_CHECKING:
+    import jinja2
+
+    from .handler import LlamaChatCompletionHandler
+
+
+@dataclass
+class ChatFormatterResponse:
+    """A prompt and what ends its reply. With `added_special`, tokenizing adds no BOS: the text has its own."""
+
+    prompt: str
+    stop: str | list[str] | None = None
+    stopping_criteria: StoppingCriteriaList | None = None
+    added_special: bool = False
+
+
+class ChatFormatter(Protocol):
+    """Called with the messages, the four tool keywords and the template's variables."""
+
+    def __call__(self, *, messages: list[Any], **kwargs: Any) -> ChatFormatterResponse: ...
+
+
+@dataclass(frozen=True)
+class StopAtTokens:
+    ids: Collection[int]
+
+    def __call__(self, tokens: Any, logits: Any) -> bool:
+        return tokens[-1] in self.ids
+
+
+def fit_content(source: str, messages: Sequence[Any]) -> list[Message]:
+    """The messages, each with its content in a form that the template `source` prints."""
+    fitted = checked_messages(messages)
+    for message in fitted:
+        role, parts = message["role"], parts_of(message)
+        if parts is None:
+            if message["content"] is None:
+                message["content"] = ""
+            if not jinja.prints_content(source, role, parts=False) and jinja.prints_content(source, role, parts=True):
+                message["content"] = [{"type": "text", "text": text_of(message)}]
+        elif jinja.prints_content(source, role, parts=True) or (role != "user" and not all(map(is_text, parts))):
+            message["content"] = [{**p, "type": "text"} if p.get("type") == MEDIA_MARKER else p for p in parts]
+        else:
+            message["content"] = text_of(message)
+    return fitted
+
+
+class _GenerationTag:
+    """A class attribute that imports jinja2 only when it is read."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> type[jinja2.ext.Extension]:
+        return jinja.generation_tag()
+
+
+class Jinja2ChatFormatter(ChatFormatter):
+    """Renders a Hugging Face chat template, which is compiled at its first use."""
+
+    IgnoreGenerationTags = _GenerationTag()
+    strftime_now = staticmethod(jinja.strftime_now)
+    tojson = staticmethod(jinja.tojson)
+
+    def __init__(
+        self,
+        template: str,
+        eos_token: str,
+        bos_token: str,
+        add_generation_prompt: bool = True,
+        stop_token_ids: list[int] | None = None,
+    ) -> None:
+        if not isinstance(template, str):
+            raise ArgumentTypeError(f"A chat template must be a string of Jinja, not {type(template).__name__}.")
+        self.template = template
+        self.eos_token = eos_token
+        self.bos_token = bos_token
+        self.add_generation_prompt = add_generation_prompt
+        self.stop_token_ids = None if stop_token_ids is None else set(stop_token_ids)
+
+    def __call__(
+        self,
+        *,
+        messages: list[Any],
+        functions: list[Any] | None = None,
+        function_call: Any = None,
+        tools: list[Any] | None = None,
+        tool_choice: Any = None,
+        **kwargs: Any,
+    ) -> ChatFormatterResponse:
+        variables = {
+            "eos_token": self.eos_token,
+            "bos_token": self.bos_token,
+            "add_generation_prompt": self.add_generation_prompt,
+            "functions": functions,
+            "function_call": function_call,
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "strftime_now": self.strftime_now,
+            **kwargs,
+        }
+        prompt = jinja.render(self.template, messages=fit_content(self.template, messages), **variables)
+        ids = self.stop_token_ids
+        criteria = None if ids is None else StoppingCriteriaList([StopAtTokens(ids)])
+        return ChatFormatterResponse(prompt, [self.eos_token] if self.eos_token else [], criteria, added_special=True)
+
+    def to_chat_handler(self) -> LlamaChatCompletionHandler:
+        from .handler import chat_formatter_to_chat_completion_handler  # which imports this module
+
+        return chat_formatter_to_chat_completion_handler(self)

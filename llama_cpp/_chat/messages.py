@@ -1,0 +1,149 @@
+"""Checking a conversation, and reading its messages in whichever form they came."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .._errors import ArgumentTypeError, InvalidArgumentError
+
+Message = dict[str, Any]
+
+RESULT_ROLES = ("tool", "function", "ipython")
+# A part whose "text" stands for a picture or a sound. llama.cpp's chat code knows the same type.
+MEDIA_MARKER = "media_marker"
+
+
+def as_dict(value: Any, where: str) -> dict[str, Any]:
+    """A shallow copy of a mapping, or of one of the OpenAI client's objects."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        return dict(value.model_dump(exclude_none=True))
+    raise ArgumentTypeError(f"{where} must be a dict, not {type(value).__name__}.")
+
+
+def as_list(value: Any, where: str) -> list[Any]:
+    if isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Iterable):
+        raise ArgumentTypeError(f"{where} must be a list, not {type(value).__name__}.")
+    return list(value)
+
+
+def require_text(owner: Mapping[str, Any], key: str, where: str) -> str:
+    value = owner.get(key)
+    if not isinstance(value, str):
+        raise ArgumentTypeError(f'{where} needs a string "{key}", not {type(value).__name__}.')
+    return value
+
+
+def to_json(value: Any, where: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"{where} cannot be written as JSON: {error}.") from None
+
+
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        around = text[max(error.start - 20, 0) : error.end]
+        raise InvalidArgumentError(f"The conversation holds half a surrogate pair; remove it: {around!a}") from None
+
+
+def checked_messages(messages: Any) -> list[Message]:
+    """Copies that are safe to change. `content` is a string, None, a list of parts, or a tool's data."""
+    return [_checked(message, f"messages[{index}]") for index, message in enumerate(as_list(messages, "messages"))]
+
+
+def _checked(given: Any, where: str) -> Message:
+    message = as_dict(given, where)
+    role, content = require_text(message, "role", where), message.setdefault("content", None)
+    if role in RESULT_ROLES and not is_parts(content):
+        to_json(content, f"{where}.content")
+    elif isinstance(content, (list, tuple)):
+        message["content"] = [_checked_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+    elif content is not None and not isinstance(content, str):
+        raise ArgumentTypeError(f"{where}.content must be a string or a list of parts, not {type(content).__name__}.")
+
+    # Templates ask whether these keys are there, so an empty one must not be.
+    for key in ("tool_calls", "function_call", "reasoning_content", "name", "tool_call_id"):
+        if not message.get(key):
+            message.pop(key, None)
+    if "function_call" in message:
+        message["function_call"] = _checked_function(message["function_call"], f"{where}.function_call")
+    if "tool_calls" in message:
+        message["tool_calls"] = calls = as_list(message["tool_calls"], f"{where}.tool_calls")
+        for index, call in enumerate(calls):
+            place = f"{where}.tool_calls[{index}]"
+            calls[index] = call = as_dict(call, place)
+            call["function"] = _checked_function(call.get("function"), f"{place}.function")
+    return message
+
+
+def _checked_part(given: Any, where: str) -> dict[str, Any]:
+    part = {"type": "text", "text": given} if isinstance(given, str) else as_dict(given, where)
+    if part.get("type") in ("text", MEDIA_MARKER):
+        require_text(part, "text", where)
+    return part
+
+
+def _checked_function(given: Any, where: str) -> dict[str, Any]:
+    function = as_dict(given, where)
+    require_text(function, "name", where)
+    to_json(function.setdefault("arguments", "{}"), f"{where}.arguments")
+    return function
+
+
+def is_parts(content: Any) -> bool:
+    """Tells a list of content parts from a list that a tool returned."""
+    return (
+        isinstance(content, list)
+        and bool(content)
+        and all(isinstance(part, Mapping) and str(part.get("type")) in part.keys() | {MEDIA_MARKER} for part in content)
+    )
+
+
+def parts_of(message: Message) -> list[dict[str, Any]] | None:
+    content = message["content"]
+    return content if (is_parts(content) if message["role"] in RESULT_ROLES else isinstance(content, list)) else None
+
+
+def is_text(part: Mapping[str, Any]) -> bool:
+    return part.get("type") in ("text", MEDIA_MARKER)
+
+
+def text_of(message: Message) -> str:
+    """The content as one string. A line break goes between two text parts."""
+    content, parts = message["content"], parts_of(message)
+    if parts is None:
+        return content if isinstance(content, str) else "" if content is None else to_json(content, "content")
+    pieces, previous = [], None
+    for part in parts:
+        if not is_text(part):
+            raise ArgumentTypeError(
+                f"This chat format reads only text, and a message has a part of type {part.get('type')!r}. "
+                "For pictures or sound, load the model with mmproj_path."
+            )
+        pieces.append("\n" * (previous == part["type"] == "text") + part["text"])
+        previous = part["type"]
+    return "".join(pieces)
+
+
+def with_text(message: Message, *, before: str = "", after: str = "") -> Message:
+    """A copy with text around its content, whose media parts stay as they are."""
+    parts = parts_of(message)
+    if parts is None or all(map(is_text, parts)):
+        return {**message, "content": before + text_of(message) + after}
+    head, tail = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
+    return {**message, "content": [*head, *parts, *tail]}
+
+
+def calls_of(message: Message) -> list[dict[str, Any]]:
+    """The message's tool calls, from either field, with their arguments as JSON text."""
+    legacy = [{"function": message["function_call"]}] if "function_call" in message else []
+    calls = []
+    for call in message.get("tool_calls", legacy):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else to_json(arguments, "arguments")
+        calls.append({"id": str(call.get("id") or ""), "name": name, "arguments": text})
+    return calls

@@ -1,0 +1,218 @@
+"""A turn through llama.cpp's chat code, for templates that know tool calls or thinking."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from .._errors import InvalidArgumentError
+from .._native.chat import Applied, Template, template_for
+from .._native.grammar import Grammar
+from . import gbnf
+from .formatter import Jinja2ChatFormatter
+from .generic import describe_tools, formatted, turn_from, with_instructions
+from .messages import MEDIA_MARKER, Message, calls_of, is_text, parts_of, text_of, to_json, utf8
+from .parsed import Call, Parser, Said, new_call_id
+from .request import ChatRequest, arguments_gbnf, gbnf_of
+from .template import thinks_by_default
+from .thinking import Thinking
+from .turn import Turn, tokens_among
+
+if TYPE_CHECKING:
+    from ..llama import Llama
+
+# llama.cpp copies and prints JSON by recursion, and its Jinja gives up at this depth.
+_DEEPEST = 128
+
+
+def native_turn(llama: Llama, formatter: Jinja2ChatFormatter, request: ChatRequest, uses_tools: bool) -> Turn | None:
+    """None if the template has nothing to offer this request."""
+    template = template_for(llama._engine.model, formatter.template, formatter.bos_token, formatter.eos_token)
+    if template is None or (uses_tools and not template.writes_calls):
+        return None
+    # llama.cpp's converter knows none of our limits, so ours reads each schema first.
+    for function in request.callable:
+        arguments_gbnf(function)
+    if request.schema:
+        gbnf_of(request.schema)
+    if request.callable and not template.lists_tools:
+        request = replace(request, messages=with_instructions(formatter, request, describe_tools(request)))
+
+    with ExitStack() as parsers:
+        turn = _plan(llama, template, formatter, request, uses_tools, parsers)
+        if turn and turn.parse:
+            turn.release = parsers.pop_all().close
+        return turn
+
+
+def _plan(
+    llama: Llama,
+    template: Template,
+    formatter: Jinja2ChatFormatter,
+    request: ChatRequest,
+    uses_tools: bool,
+    parsers: ExitStack,
+) -> Turn | None:
+    def apply(choice: str, schema: dict[str, Any] | None = None) -> Applied:
+        applied = template.apply(_inputs(formatter, request, choice, schema))
+        parsers.callback(applied.parser.close)
+        return applied
+
+    schema = None if request.schema is None or request.choice == "required" else request.schema or {"type": "object"}
+    calls_or_json = bool(request.callable) and schema is not None
+    thinks_before_json = schema is not None and request.watches_reasoning
+    if request.callable:
+        applied = apply("required" if calls_or_json else request.choice)
+        if not applied.grammar and not apply("required").grammar:
+            return None  # it prints calls, but in no way that llama.cpp can read back
+    else:
+        applied = apply("none", schema if thinks_before_json else None)
+    thinking = _thinking(applied)
+    if not uses_tools and not thinking:
+        return None
+
+    turn = Turn(applied.prompt, False, [formatter.eos_token] if formatter.eos_token else [])
+    if not uses_tools and not request.prefill:
+        # Asking for the reasoning apart must not change the prompt.
+        usual = turn_from(llama, formatted(formatter, request), request)
+        turn = usual if usual.prompt.endswith(applied.generation_prompt) else turn
+    if not request.callable and not thinks_before_json:
+        if schema is not None:
+            turn.options["grammar"] = Grammar(gbnf_of(request.schema or {}))
+        if not request.watches_reasoning or turn.options.get("grammar") or request.completion.get("grammar"):
+            return turn
+
+    grammar, parse = applied.grammar, _parser(applied, thinking, request)
+    if calls_or_json:
+        answer = apply("none", schema)
+        grammar = (
+            "root ::= calls | answer\n" + gbnf.embedded(grammar, "calls") + gbnf.embedded(answer.grammar, "answer")
+        )
+        parse = _calls_or_answer(parse, _parser(answer, thinking, request))
+    if grammar:
+        turn.options["grammar"] = Grammar(grammar, "root", tuple(applied.triggers), prefill=applied.generation_prompt)
+    if thinking:
+        options = thinking.sampler_options() | {"reasoning_end": tuple(applied.thinking_ends)}
+        turn.options.update({name: request.completion.get(name) or value for name, value in options.items()})
+    turn.parse = parse
+    turn.stop = [*(turn.stop or ()), *applied.stops]
+    turn.shown = tokens_among(llama, *applied.markers, applied.thinking_start, *applied.thinking_ends)
+    return turn
+
+
+def _thinking(applied: Applied) -> Thinking | None:
+    if not applied.thinking_start or not applied.thinking_ends:
+        return None
+    start, end = applied.thinking_start, applied.thinking_ends[0].strip()
+    return Thinking(start, end, opened=applied.generation_prompt.rfind(start) > applied.generation_prompt.rfind(end))
+
+
+def _parser(applied: Applied, thinking: Thinking | None, request: ChatRequest) -> Parser:
+    split = request.split_reasoning
+    before = (applied.parse("", (), False) if request.prefill else None) or {"content": "", "reasoning": ""}
+
+    def parse(text: str, tokens: Sequence[int], final: bool) -> Said:
+        message = applied.parse(text, tokens, final)
+        if message is None and not final:
+            return Said()
+        if message is None or (final and not any(message.values()) and not _only_thought(text, thinking)):
+            thoughts, answer = thinking.split(text, final) if thinking and split else ("", text)
+            return Said(answer if request.prefill else answer.lstrip(), thoughts)
+        said = Said(
+            message["content"].removeprefix(before["content"]),
+            message["reasoning"].removeprefix(before["reasoning"]),
+            [Call(**call) for call in message["calls"]],
+        )
+        return said if split or not thinking else thinking.left_in_content(text, said)
+
+    return parse
+
+
+def _only_thought(text: str, thinking: Thinking | None) -> bool:
+    return thinking is not None and not thinking.split(text, True)[1]
+
+
+def _calls_or_answer(parse_calls: Parser, parse_answer: Parser) -> Parser:
+    def parse(text: str, tokens: Sequence[int], final: bool) -> Said:
+        said = parse_calls(text, tokens, final)
+        if said.calls:
+            return said
+        # Some models write a call as bare JSON, so what looks like the answer waits until it is certain.
+        return parse_answer(text, tokens, final) if final else Said(reasoning=said.reasoning)
+
+    return parse
+
+
+def _inputs(formatter: Jinja2ChatFormatter, request: ChatRequest, choice: str, schema: dict[str, Any] | None) -> bytes:
+    variables = dict(request.variables)
+    functions = request.callable or request.functions
+    inputs = {
+        "messages": _messages(request.messages),
+        "tools": [{"type": "function", "function": function} for function in functions],
+        "tool_choice": choice,
+        "only_calls": choice == "required" and not request.prefill,
+        "parallel_tool_calls": request.parallel,
+        "schema": schema,
+        "prefill": request.prefill,
+        "add_generation_prompt": bool(variables.pop("add_generation_prompt", formatter.add_generation_prompt)),
+        # llama.cpp always defines it, and Jinja2 leaves it to the template.
+        "enable_thinking": bool(variables.get("enable_thinking", thinks_by_default(formatter.template))),
+        "variables": variables,
+    }
+    text = to_json(inputs, "With tools or reasoning options, each message and template variable")
+    if _too_deep(inputs):
+        raise InvalidArgumentError(f"A tool or a template variable is nested more than {_DEEPEST} deep; flatten it.")
+    return utf8(text)
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST):
+        containers = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, (dict, list, tuple)))
+        level = [item for items in containers for item in items]
+    return bool(level)
+
+
+def _messages(messages: list[Message]) -> list[Message]:
+    """The messages in the one form that llama.cpp reads. Old-style calls and results get ids that pair them."""
+    converted = []
+    unanswered: list[str] = []
+    for index, given in enumerate(messages):
+        message = {key: value for key, value in given.items() if key != "function_call"}
+        message["content"] = _content(given)
+        if calls := calls_of(given):
+            unanswered = [call["id"] or f"{index:05}{number:04}" for number, call in enumerate(calls)]
+            message["tool_calls"] = [
+                {"id": id_, "type": "function", "function": {"name": call["name"], "arguments": _arguments(call)}}
+                for id_, call in zip(unanswered, calls, strict=True)
+            ]
+        if given["role"] in ("tool", "function"):
+            next_id = unanswered.pop(0) if unanswered else new_call_id()
+            message.update(role="tool", tool_call_id=str(given.get("tool_call_id", next_id)))
+        converted.append(message)
+    return converted
+
+
+def _content(message: Message) -> str | list[dict[str, Any]]:
+    parts = parts_of(message)
+    if not parts:
+        return text_of(message)
+    return [part if is_text(part) else {"type": MEDIA_MARKER, "text": _placeholder(message, part)} for part in parts]
+
+
+def _placeholder(message: Message, part: dict[str, Any]) -> str:
+    """The text that a multimodal handler put into a media part, to find in the prompt."""
+    return part["text"] if isinstance(part.get("text"), str) else text_of(message)
+
+
+def _arguments(call: dict[str, Any]) -> str:
+    """llama.cpp refuses a history with broken arguments, such as those of a reply that was cut short."""
+    try:
+        value = json.loads(call["arguments"])
+        usable = isinstance(value, dict) and not _too_deep(value) and utf8(to_json(value, "arguments"))
+    except (ValueError, RecursionError):
+        usable = False
+    return str(call["arguments"]) if usable else "{}"

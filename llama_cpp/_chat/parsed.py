@@ -1,0 +1,138 @@
+"""Replies whose text is parsed into reasoning, content and tool calls, whole or as deltas."""
+
+import secrets
+import string
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from .responses import Json, call_delta, chat_chunk, chat_logprobs, chat_response, closing_stream, usage_chunk
+
+# Parsers read the whole reply each time. Waiting until it has grown by this share keeps the sum linear.
+_REPARSE_SHARE = 512
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Said:
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+
+
+# (the text so far, its token ids, whether it is complete). What it gives for more text extends what it gave before.
+Parser = Callable[[str, Sequence[int], bool], Said]
+
+
+def before_marker(text: str, marker: str) -> str:
+    """The text up to the marker, or up to an ending that may become it."""
+    head, found, _ = text.partition(marker)
+    if not found:
+        for size in range(min(len(marker) - 1, len(text)), 0, -1):
+            if text.endswith(marker[:size]):
+                return text[:-size]
+    return head
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, as Mistral's templates accept no other kind."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+@dataclass
+class Reader:
+    """Follows one reply. `tokens` is filled by whoever generates it."""
+
+    parse: Parser
+    legacy: bool
+    close: Callable[[], None]
+    tokens: list[int] = field(default_factory=list)
+    _sent: Said = field(default_factory=Said)
+    _ids: list[str] = field(default_factory=list)
+
+    def response(self, completion: Json) -> Json:
+        choice = completion["choices"][0]
+        with closing(self):
+            said = self._sent = self._read(choice["text"], final=True)
+        message: Json = {"content": said.content or (None if said.calls else "")}
+        if said.reasoning:
+            message["reasoning_content"] = said.reasoning
+        if said.calls:
+            functions = [{"name": call.name, "arguments": call.arguments} for call in said.calls]
+            message["tool_calls"] = [
+                {"id": self._next_id(call), "type": "function", "function": function}
+                for call, function in zip(said.calls, functions, strict=True)
+            ]
+            if self.legacy:
+                message["function_call"] = dict(functions[0])
+        return chat_response(completion, message, self._ending(choice["finish_reason"]))
+
+    def chunks(self, chunks: Iterable[Json]) -> Generator[Json, None, None]:
+        text, unread, logprobs = "", "", []
+        with closing(self), closing_stream(chunks):
+            for number, chunk in enumerate(chunks):
+                if number == 0:
+                    yield chat_chunk(chunk, {"role": "assistant"})
+                if not chunk["choices"]:
+                    yield usage_chunk(chunk)
+                    continue
+                choice = chunk["choices"][0]
+                ending = choice["finish_reason"]
+                unread += choice["text"]
+                logprobs.append(choice["logprobs"])
+                if ending or len(unread) * _REPARSE_SHARE > len(text):
+                    text, unread = text + unread, ""
+                    for delta in self._deltas(self._read(text, final=bool(ending))):
+                        yield chat_chunk(chunk, delta, chat_logprobs(*logprobs))
+                        logprobs.clear()
+                if ending:
+                    yield chat_chunk(chunk, {}, chat_logprobs(*logprobs), self._ending(ending))
+
+    def _read(self, text: str, *, final: bool) -> Said:
+        said = self.parse(text, self.tokens, final)
+        calls = list(said.calls)
+        if calls and not (calls[-1].name and (final or calls[-1].arguments)):
+            calls.pop()  # its name and id may still grow
+        # White space before a call is layout, so it waits for whatever follows it.
+        content = said.content if final and not calls else said.content.rstrip()
+        return Said(content, said.reasoning.strip(), calls)
+
+    def _next_id(self, call: Call) -> str:
+        self._ids.append(call.id if call.id and call.id not in self._ids else new_call_id())
+        return self._ids[-1]
+
+    def _ending(self, finish_reason: str) -> str:
+        return "tool_calls" if finish_reason == "stop" and self._sent.calls else finish_reason
+
+    def _deltas(self, said: Said) -> list[Json]:
+        """What is new in `said`. Nothing can be taken back, so a part that contradicts what was sent is left out."""
+        sent = self._sent
+        reasoning, content = _added(sent.reasoning, said.reasoning), _added(sent.content, said.content)
+        deltas: list[Json] = [
+            {key: text} for key, text in (("reasoning_content", reasoning), ("content", content)) if text
+        ]
+        calls = list(sent.calls)
+        for index, call in enumerate(said.calls):
+            if index == len(calls):
+                function, call_id = {"name": call.name, "arguments": call.arguments}, self._next_id(call)
+                calls.append(call)
+            elif more := _added(calls[index].arguments, call.arguments):
+                function, call_id = {"arguments": more}, None
+                calls[index] = replace(calls[index], arguments=call.arguments)
+            else:
+                continue
+            deltas.append({"tool_calls": [call_delta(index, function, call_id)]})
+            if self.legacy and index == 0:
+                deltas[-1]["function_call"] = dict(function)
+        self._sent = Said(sent.content + content, sent.reasoning + reasoning, calls)
+        return deltas
+
+
+def _added(before: str, after: str) -> str:
+    return after[len(before) :] if after.startswith(before) else ""

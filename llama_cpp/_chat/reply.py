@@ -1,0 +1,61 @@
+"""The reply to a conversation, for text and multimodal handlers alike."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from .formats import FORMATS, Layout, guess_chat_format_from_gguf_metadata
+from .formatter import ChatFormatter, Jinja2ChatFormatter
+from .generic import formatted, generic_turn, turn_from
+from .messages import calls_of
+from .native import native_turn
+from .request import ChatRequest
+from .turn import Encode, Turn, take_turn
+
+if TYPE_CHECKING:
+    from ..llama import Llama
+
+
+def reply(
+    llama: Llama, messages: Any, options: Mapping[str, Any], *, render: ChatFormatter, encode: Encode | None = None
+) -> Any:
+    """The response, or its stream.
+
+    `options` are a handler's other keywords; those that mean nothing here go to `render`. `encode` makes the prompt
+    from the rendered text and whether BOS is to be added, and by default tokenizes it.
+    """
+    return take_turn(llama, messages, options, functools.partial(_plan, render), encode)
+
+
+def _plan(render: ChatFormatter, llama: Llama, request: ChatRequest) -> Turn:
+    uses_tools = bool(request.functions) or any(map(calls_of, request.messages))
+    if uses_tools or request.watches_reasoning:
+        template = _template_of(llama, render, request)
+        if template and (turn := native_turn(llama, template, request, uses_tools)):
+            return turn
+        if not template and request.choice == "auto" and not isinstance(render, Layout):
+            # A program's own formatter that prints the tools has its own way to read the calls.
+            result = formatted(render, request)
+            without_tools = replace(request, tool_keywords=dict.fromkeys(request.tool_keywords))
+            if result.prompt != formatted(render, without_tools).prompt:
+                return turn_from(llama, result, request)
+    return generic_turn(llama, render, request)
+
+
+def _template_of(llama: Llama, render: ChatFormatter, request: ChatRequest) -> Jinja2ChatFormatter | None:
+    """The Jinja template that stands behind `render`, or the model's variant of it for tools."""
+    default = llama.metadata.get("tokenizer.chat_template")
+    for_tools = llama.metadata.get("tokenizer.chat_template.tool_use") if request.functions else None
+    if isinstance(render, Jinja2ChatFormatter) and type(render).__call__ is Jinja2ChatFormatter.__call__:
+        if not for_tools or render.template != default:
+            return render
+        return Jinja2ChatFormatter(for_tools, render.eos_token, render.bos_token, render.add_generation_prompt)
+    if for_tools and render is FORMATS.get(guess_chat_format_from_gguf_metadata(llama.metadata) or ""):
+        eos, bos = (
+            llama._engine.model.token_text(id_) if id_ >= 0 else "" for id_ in (llama.token_eos(), llama.token_bos())
+        )
+        return Jinja2ChatFormatter(for_tools, eos, bos)
+    return None

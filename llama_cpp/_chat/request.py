@@ -1,0 +1,177 @@
+"""A chat handler's keywords, checked and sorted by who reads them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._engine.options import COMPLETION_OPTIONS
+from .._errors import ArgumentTypeError, InvalidArgumentError
+from .._native.grammar import JSON_GBNF, schema_to_gbnf
+from .messages import Message, as_dict, as_list, checked_messages, require_text, to_json
+
+Schema = dict[str, Any]
+
+# Where a handler's defaults are not those of create_completion.
+_DEFAULTS = {"temperature": 0.2, "repeat_penalty": 1.1, "max_tokens": None, "stream": False}
+_TOOL_KEYWORDS = ("functions", "function_call", "tools", "tool_choice")
+_SPLITS_REASONING = {None: False, "none": False, "auto": True, "deepseek": True}
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: list[Message]
+    functions: list[dict[str, Any]]  # the "function" of each tool
+    choice: str  # "auto", "required" or "none"; a named tool is "required"
+    forced: str | None  # the named tool
+    parallel: bool
+    legacy: bool  # the reply also fills `function_call`
+    schema: Schema | None  # of response_format; empty for any JSON object
+    split_reasoning: bool
+    prefill: bool  # the reply continues the last message
+    literal: bool
+    tool_keywords: dict[str, Any]  # as given, for formatters
+    variables: dict[str, Any]  # for the template
+    completion: dict[str, Any]  # for create_completion
+
+    @property
+    def callable(self) -> list[dict[str, Any]]:
+        """The functions that this reply may call."""
+        if self.choice == "none":
+            return []
+        return [function for function in self.functions if self.forced in (None, function["name"])]
+
+    @property
+    def watches_reasoning(self) -> bool:
+        budget = self.completion.get("reasoning_budget")
+        return self.split_reasoning or budget not in (None, -1)
+
+
+def read_request(messages: Any, options: Mapping[str, Any]) -> ChatRequest:
+    rest = {**_DEFAULTS, **options}
+    conversation = checked_messages(messages)
+    tool_keywords = {name: rest.pop(name, None) for name in _TOOL_KEYWORDS}
+    functions = _functions(tool_keywords["functions"], tool_keywords["tools"])
+    choice, forced = _choice(tool_keywords["function_call"] or tool_keywords["tool_choice"], functions)
+    schema = schema_of(rest.pop("response_format", None))
+    if rest.get("grammar") is not None and not forced and schema is None:
+        if choice == "required":
+            raise InvalidArgumentError('tool_choice="required" brings its own grammar. Leave out one of the two.')
+        choice = "none"
+
+    reasoning_format = rest.pop("reasoning_format", None)
+    if reasoning_format not in tuple(_SPLITS_REASONING):
+        raise InvalidArgumentError(f'reasoning_format must be "auto" or "none", not {reasoning_format!r}.')
+    prefill = _flag(rest, "assistant_prefill", False)
+    if prefill and not (conversation and conversation[-1]["role"] == "assistant"):
+        raise InvalidArgumentError("assistant_prefill continues the last message, which must be the assistant's.")
+    parallel, literal = _flag(rest, "parallel_tool_calls", True), _flag(rest, "literal_special_tokens", False)
+
+    top_logprobs = rest.pop("top_logprobs", None)
+    rest["logprobs"] = top_logprobs if rest.get("logprobs") else None
+    rest["stop"] = stop_list(rest.get("stop"))
+    variables = as_dict(rest.pop("chat_template_kwargs", None) or {}, "chat_template_kwargs")
+    if rest.get("add_generation_prompt") is None:
+        rest.pop("add_generation_prompt", None)
+    variables.update({name: value for name, value in rest.items() if name not in COMPLETION_OPTIONS})
+    for name in variables:
+        if not isinstance(name, str) or name in ("self", "messages", *_TOOL_KEYWORDS):
+            raise InvalidArgumentError(f"chat_template_kwargs cannot set {name!r}.")
+    return ChatRequest(
+        messages=conversation,
+        functions=functions,
+        choice=choice,
+        forced=forced,
+        parallel=parallel and not forced and tool_keywords["functions"] is None,
+        legacy=bool(forced) or tool_keywords["functions"] is not None,
+        schema=schema,
+        split_reasoning=_SPLITS_REASONING[reasoning_format],
+        prefill=prefill,
+        literal=literal,
+        tool_keywords=tool_keywords,
+        variables=variables,
+        completion={name: value for name, value in rest.items() if name in COMPLETION_OPTIONS},
+    )
+
+
+def stop_list(stop: Any) -> list[str]:
+    return [] if stop is None else [stop] if isinstance(stop, str) else as_list(stop, "stop")
+
+
+def _flag(options: dict[str, Any], name: str, default: bool) -> bool:
+    value = options.pop(name, None)
+    if value not in (None, True, False):
+        raise ArgumentTypeError(f"{name} must be True or False, not {type(value).__name__}.")
+    return default if value is None else bool(value)
+
+
+def _functions(legacy: Any, tools: Any) -> list[dict[str, Any]]:
+    label, given = ("tools", tools) if legacy is None else ("functions", legacy)
+    found: dict[str, dict[str, Any]] = {}
+    for index, item in enumerate([] if given is None else as_list(given, label)):
+        where = f"{label}[{index}]"
+        tool = as_dict(item, where)
+        if tool.get("type", "function") != "function":
+            raise InvalidArgumentError(f'{where} has the type {tool["type"]!r}; only "function" is supported.')
+        function = as_dict(tool.get("function", tool), f"{where}.function")
+        name = require_text(function, "name", where)
+        if not name or not name.isprintable() or set(name) & set('"\\') or name in found:
+            raise InvalidArgumentError(f"{where} needs a name of its own, without quotes or line breaks, not {name!r}.")
+        for key in ("description", "parameters"):
+            if function.get(key) is None:
+                function.pop(key, None)
+        if "description" in function:
+            require_text(function, "description", where)
+        if "parameters" in function:
+            function["parameters"] = as_dict(function["parameters"], f"The parameters of {where}")
+        to_json(function, where)
+        found[name] = function
+    return list(found.values())
+
+
+def _choice(given: Any, functions: list[dict[str, Any]]) -> tuple[str, str | None]:
+    if given in (None, "auto", "none"):
+        return "auto" if functions and given != "none" else "none", None
+    names = [function["name"] for function in functions]
+    # LangChain says "any", or gives a tool's bare name.
+    if given == "required" or (given == "any" and given not in names):
+        if not functions:
+            raise InvalidArgumentError(f"tool_choice={given!r} needs at least one entry in tools.")
+        return "required", None
+    if not isinstance(given, str):
+        named = as_dict(given, "A tool_choice that is no string")
+        given = require_text(as_dict(named.get("function", named), "tool_choice.function"), "name", "tool_choice")
+    if given not in names:
+        raise InvalidArgumentError(f"Tool choice '{given}' not found in tools.")
+    return "required", given
+
+
+def schema_of(response_format: Any) -> Schema | None:
+    """The schema that the reply must meet: None for free text, empty for any JSON object."""
+    if response_format is None:
+        return None
+    if isinstance(response_format, type) and hasattr(response_format, "model_json_schema"):
+        return dict(response_format.model_json_schema())
+    if not isinstance(response_format, Mapping):
+        raise ArgumentTypeError(
+            f"response_format must be a dict or a Pydantic model class, not {type(response_format).__name__}."
+        )
+    kind, schema = response_format.get("type"), response_format.get("schema")
+    if kind == "text":
+        return None
+    if kind not in ("json_object", "json_schema"):
+        raise InvalidArgumentError(
+            f'The type of response_format must be "text", "json_object" or "json_schema", not {kind!r}.'
+        )
+    if kind == "json_schema" and schema is None:
+        schema = as_dict(response_format.get("json_schema"), "response_format.json_schema").get("schema")
+        if schema is None:
+            raise InvalidArgumentError('response_format.json_schema needs a "schema".')
+    return {} if schema is None else as_dict(schema, "The schema of response_format")
+
+
+def gbnf_of(schema: Schema) -> str:
+    return schema_to_gbnf(schema) if schema else JSON_GBNF
+
+
+def arguments_gbnf(function: Mapping[str, Any]) -> str:
+    return schema_to_gbnf(function.get("parameters") or {"type": "object", "properties": {}})

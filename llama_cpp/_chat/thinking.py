@@ -1,0 +1,60 @@
+"""The block in which a model thinks before it answers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .parsed import Parser, Said, before_marker
+
+
+@dataclass(frozen=True)
+class Thinking:
+    start: str
+    end: str
+    opened: bool  # by the prompt
+
+    @classmethod
+    def of(cls, prompt: str, options: dict[str, Any]) -> "Thinking":
+        """For a template of which nothing is known: the caller's tags, or the usual ones."""
+        start, end = options.get("reasoning_start") or "<think>", options.get("reasoning_end") or "</think>"
+        opened = options.get("reasoning_start_in_prompt") or prompt.rstrip().endswith(str(start))
+        return cls(str(start), str(end), bool(opened))
+
+    def sampler_options(self) -> dict[str, Any]:
+        return {"reasoning_start": self.start, "reasoning_end": self.end, "reasoning_start_in_prompt": self.opened}
+
+    def split(self, text: str, final: bool) -> tuple[str, str]:
+        """The thoughts, and the answer that follows them."""
+        inside = text
+        if not self.opened:
+            inside = text.lstrip()
+            if not inside.startswith(self.start):
+                return "", "" if not final and self.start.startswith(inside) else text
+            inside = inside[len(self.start) :]
+        thoughts, _, answer = inside.partition(self.end)
+        return thoughts if final else before_marker(inside, self.end), answer.lstrip()
+
+    def left_in_content(self, text: str, said: Said) -> Said:
+        """`said` with its block back in front of the content, as the model wrote it."""
+        thoughts = said.reasoning.strip()
+        opening = re.match(rf"\s*{re.escape(self.start)}", text)
+        if not (thoughts or opening or self.opened):
+            return said
+        cut = opening.end() if opening else 0
+        found = text.find(thoughts, cut)
+        cut = found + len(thoughts) if found >= 0 else max(text.rfind(self.end), 0)  # it thought more than once
+        if closing := re.compile(rf"\s*{re.escape(self.end)}\s*").match(text, cut):
+            cut = closing.end()
+        return Said(text[:cut] + said.content.lstrip(), "", said.calls)
+
+    def around(self, parse_answer: Parser | None, *, split: bool) -> Parser:
+        """A parser that shows `parse_answer` only what follows the block."""
+
+        def parse(text: str, tokens: Sequence[int], final: bool) -> Said:
+            thoughts, answer = self.split(text, final)
+            said = parse_answer(answer, tokens, final) if parse_answer else Said(answer)
+            said = replace(said, reasoning=thoughts)
+            return said if split else self.left_in_content(text, said)
+
+        return parse

@@ -1,0 +1,81 @@
+"""One turn of the assistant: from a planned prompt to the response or its stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from .._engine.prompt import Prompt
+from .._native.projector import Text
+from .literal import Masks
+from .messages import utf8
+from .parsed import Parser, Reader
+from .request import ChatRequest, read_request, stop_list
+from .responses import convert_completion_to_chat, convert_completion_to_chat_function
+
+if TYPE_CHECKING:
+    from ..llama import Llama
+
+Encode = Callable[[list[Text], bool], Prompt]
+
+
+@dataclass
+class Turn:
+    prompt: str
+    add_special: bool = True
+    stop: str | list[str] | None = None  # besides the caller's
+    options: dict[str, Any] = field(default_factory=dict)  # for create_completion, over the caller's
+    shown: frozenset[int] = frozenset()  # special tokens that `parse` has to see
+    parse: Parser | None = None
+    forced: str | None = None  # without a parser: the tool whose arguments the whole text is
+    legacy: bool = False  # fill `function_call` even if the request did not ask in the old way
+    release: Callable[[], None] = lambda: None  # frees what `parse` holds
+
+
+Planner = Callable[["Llama", ChatRequest], Turn]
+
+
+def tokens_among(llama: Llama, *markers: str) -> frozenset[int]:
+    """Every token that the markers are written with, for `Turn.shown`."""
+    tokenize = llama._engine.model.tokenize
+    return frozenset(token for marker in markers if marker for token in tokenize(utf8(marker), False, True))
+
+
+def take_turn(
+    llama: Llama, messages: Any, options: Mapping[str, Any], plan: Planner, encode: Encode | None = None
+) -> Any:
+    request = read_request(messages, options)
+    masks = Masks(llama._engine.model) if request.literal else None
+    if masks:
+        kept = len(request.messages) - request.prefill
+        request = replace(request, messages=[*map(masks.hide, request.messages[:kept]), *request.messages[kept:]])
+    turn = plan(llama, request)
+    reader = turn.parse and Reader(turn.parse, request.legacy or turn.legacy, turn.release)
+    settings = {**request.completion, **turn.options, "stop": request.completion["stop"] + stop_list(turn.stop)}
+
+    with ExitStack() as on_failure:
+        on_failure.callback(turn.release)
+        parts = masks.split(turn.prompt) if masks else [Text(utf8(turn.prompt), True)]
+        prompt = encode(parts, turn.add_special) if encode else _tokenize(llama, parts, turn.add_special)
+        on_failure.callback(prompt.close)
+        if reader:
+            tokens = reader.tokens
+            prompt.preserved_tokens = turn.shown
+            prompt.on_text = lambda _text, ids: tokens.extend(ids)
+        result: Any = llama.create_completion(prompt=prompt, **settings)
+        on_failure.pop_all()
+    stream = bool(settings["stream"])
+    if reader:
+        return reader.chunks(result) if stream else reader.response(result)
+    if turn.forced:
+        return convert_completion_to_chat_function(turn.forced, result, stream)
+    return convert_completion_to_chat(result, stream)
+
+
+def _tokenize(llama: Llama, parts: list[Text], add_special: bool) -> Prompt:
+    tokens: list[int] = []
+    for index, part in enumerate(parts):
+        tokens += llama.tokenize(part.text, add_bos=add_special and index == 0, special=part.special)
+    return Prompt(tokens)
