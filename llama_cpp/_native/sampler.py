@@ -91,9 +91,15 @@ class Sampler:
         if token is None:
             with self._handle.lock:
                 token = _sample(self._handle, row.ctypes.data, self._constrained)
-        if self._reasoning or self._trigger:
-            self._watch(token)
+        self._watch(token)
         return token
+
+    def accept(self, token: int) -> None:
+        """Take a token that was chosen elsewhere as said."""
+        (token,) = self._model.checked_tokens((token,))
+        if not self._take(token):
+            raise GrammarError(f"The grammar does not allow the token {token} here")
+        self._watch(token)
 
     def close(self) -> None:
         self._handle.close()
@@ -138,6 +144,10 @@ class Sampler:
         with self._handle.lock:
             return all(_feed_grammar(self._handle, token, piece, len(piece)) for token, piece in pieces)
 
+    def _take(self, token: int) -> bool:
+        with self._handle.lock:
+            return bool(_force(self._handle, token, self._constrained))
+
     def _close_reasoning(self) -> int | None:
         """The next token of the message and tag that end a block whose budget is spent."""
         if not self._forced and self._reasoning and self._reasoning.over_budget:
@@ -146,15 +156,16 @@ class Sampler:
         if not self._forced:
             return None
         token = self._forced.popleft()
-        with self._handle.lock:
-            if _force(self._handle, token, self._constrained):
-                return token
+        if self._take(token):
+            return token
         # The grammar outranks the budget.
         self._forced.clear()
         self._reasoning = None
         return None
 
     def _watch(self, token: int) -> None:
+        if not (self._reasoning or self._trigger):
+            return
         piece = self._model.piece(token, True)
         if self._reasoning:
             was_inside = self._reasoning.inside

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from .grammar import Grammar, as_grammar
@@ -63,13 +64,13 @@ class SamplingOptions:
             raise InvalidArgumentError("reasoning_budget needs a reasoning_end to close the block with")
 
 
-def _number(name: str, value: object, whole: bool) -> float:
+def _number(name: str, value: Any, whole: bool) -> float:
     if whole and isinstance(value, numbers.Integral):
         return int(value)
-    if not hasattr(value, "__float__"):
-        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__}")
     try:
-        number: float = value.__float__()
+        number: float = value.__float__()  # float() would also take a string
+    except (AttributeError, TypeError):
+        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__}") from None
     except OverflowError:
         number = float("inf")
     if not abs(number) < _LARGEST_FLOAT:

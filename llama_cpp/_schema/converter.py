@@ -189,13 +189,13 @@ class _Converter:
 
     def _flatten(self, schema: Schema, depth: int) -> Schema:
         """Fold $ref and allOf into the schema."""
+        self._count(0, depth)
         parts = list(schema.pop("allOf", ()))
         if "$ref" in schema:
             parts.insert(0, follow(self._document, schema.pop("$ref")))
         for part in parts:
             schema = merge(schema, self._flatten(constraints(part), depth + 1), self.ignored)
             self._count(1 + len(schema.get("properties", ())) // 16, depth)
-        self._count(0, depth)
         return schema
 
     def _build(self, schema: Schema) -> str:

@@ -47,6 +47,7 @@ class Sampler {
                                                                 s.frequency_penalty, s.presence_penalty));
         }
         if (s.dry_multiplier != 0) {
+            require_text();
             const int32_t last_n =
                 s.dry_penalty_last_n < 0 ? LONGEST_WINDOW : std::min(s.dry_penalty_last_n, LONGEST_WINDOW);
             window = std::max(window, last_n);
@@ -74,6 +75,7 @@ class Sampler {
     }
 
     void constrain(std::string_view text, const char * root, size_t max_depth, uint64_t budget) {
+        require_text();
         matcher.emplace(gbnf::parse(text, root, vocab, max_depth), vocab, budget);
     }
 
@@ -139,6 +141,11 @@ class Sampler {
         choosers.emplace_back(llama_sampler_init_temp_ext(std::max(s.temperature, LOWEST_TEMPERATURE),
                                                           s.dynatemp_range, s.dynatemp_exponent));
         choosers.emplace_back(llama_sampler_init_dist(s.seed));
+    }
+
+    void require_text() const {
+        shim::require(llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE, shim::invalid_argument,
+                      "Grammars and DRY work on text, and this model has no tokenizer");
     }
 
     void require_token(llama_token token) const {
