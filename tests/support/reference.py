@@ -22,10 +22,12 @@ def python():
     def fill(interpreter):
         pip_install(interpreter, *dependencies)
         with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "pin.txt").write_text(requirement)
+            pin_file = Path(scratch, "pin.txt")
+            pin_file.write_text(requirement)
             # Without --no-cache-dir, pip would hand this wheel without libraries to later installs.
-            options = ["--no-deps", "--no-cache-dir", "--no-binary", pin["package"], "-Ccmake.args=-DLLAMA_BUILD=OFF"]
-            pip_install(interpreter, *options, "-r", str(Path(scratch, "pin.txt")))
+            options = ["--no-deps", "--no-cache-dir", "--no-binary", pin["package"], "-r", str(pin_file)]
+            # Not -C: some versions of pip withhold it from a requirements file, and then compile for minutes.
+            pip_install(interpreter, *options, env={"CMAKE_ARGS": "-DLLAMA_BUILD=OFF"})
         site = run_isolated(interpreter, "import sysconfig; print(sysconfig.get_path('purelib'))").stdout.strip()
         Path(site, "libraries.pth").write_text(f"import os; os.environ.update({libraries!a})\n")
 

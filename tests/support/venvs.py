@@ -26,19 +26,25 @@ def cached_venv(name, recipe, fill):
     return interpreter
 
 
-def pip_install(interpreter, *arguments):
-    checked([interpreter, "-I", "-m", "pip", "install", "--quiet", *arguments], timeout=None)
+def pip_install(interpreter, *arguments, env=None):
+    checked([interpreter, "-I", "-m", "pip", "install", "--quiet", *arguments], timeout=None, env=env)
 
 
 def run_isolated(interpreter, code, *args, timeout=120, env=None):
     """Like `run_python`, with neither the checkout nor PYTHONPATH on the module path."""
     command = [interpreter, "-I", "-X", "utf8", "-X", "faulthandler", "-c", textwrap.dedent(code), *map(str, args)]
-    return checked(command, timeout=timeout, env={**os.environ, **(env or {})})
+    return checked(command, timeout=timeout, env=env)
 
 
-def checked(command, **options):
+def checked(command, *, timeout, env):
     result = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="backslashreplace", **options
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="backslashreplace",
+        timeout=timeout,
+        env={**os.environ, **(env or {})},
     )
     assert result.returncode == 0, f"exit status {result.returncode}\n{result.stdout}\n{result.stderr}"
     return result
