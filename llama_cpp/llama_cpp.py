@@ -228,8 +228,6 @@ llama_context_p = NewType("llama_context_p", int)
 llama_context_p_ctypes = c_void_p
 llama_memory_t = NewType("llama_memory_t", int)
 llama_memory_t_ctypes = c_void_p
-llama_adapter_lora_p = NewType("llama_adapter_lora_p", int)
-llama_adapter_lora_p_ctypes = c_void_p
 llama_batch_ext_p = NewType("llama_batch_ext_p", int)
 llama_batch_ext_p_ctypes = c_void_p
 class llama_sampler(Structure): ...
@@ -493,9 +491,9 @@ def llama_model_target_layer_ids(model: _Address, /) -> Any: ...
 @ctypes_function("llama_model_target_layer_ids_n", [c_void_p], c_uint32)
 def llama_model_target_layer_ids_n(model: _Address, /) -> int: ...
 @ctypes_function("llama_adapter_lora_init", [c_void_p, c_char_p], c_void_p)
-def llama_adapter_lora_init(model: _Address, path_lora: Any, /) -> llama_adapter_lora_p | None: ...
+def llama_adapter_lora_init(model: _Address, path_lora: Any, /) -> int | None: ...
 @ctypes_function("llama_adapter_lora_init_from_file_ptr", [c_void_p, c_void_p], c_void_p)
-def llama_adapter_lora_init_from_file_ptr(model: _Address, file: _Address, /) -> llama_adapter_lora_p | None: ...
+def llama_adapter_lora_init_from_file_ptr(model: _Address, file: _Address, /) -> int | None: ...
 @ctypes_function("llama_adapter_meta_val_str", [c_void_p, c_char_p, c_char_p, c_size_t], c_int32)
 def llama_adapter_meta_val_str(adapter: _Address, key: Any, buf: Any, buf_size: int, /) -> int: ...
 @ctypes_function("llama_adapter_meta_count", [c_void_p], c_int32)
@@ -831,9 +829,7 @@ def llama_perf_sampler_reset(chain: Any, /) -> None: ...
 def llama_opt_param_filter_all(tensor: _Address, userdata: _Address, /) -> bool: ...
 @ctypes_function("llama_opt_init", [c_void_p, c_void_p, llama_opt_params], None)
 def llama_opt_init(lctx: _Address, model: _Address, lopt_params: llama_opt_params, /) -> None: ...
-@ctypes_function("llama_opt_epoch", [c_void_p, c_void_p, c_void_p, c_void_p, c_int64, CFUNCTYPE(None, c_bool, c_void_p,
-    c_void_p, c_void_p, c_int64, c_int64, c_int64), CFUNCTYPE(None, c_bool, c_void_p, c_void_p, c_void_p, c_int64,
-    c_int64, c_int64)], None)
+@ctypes_function("llama_opt_epoch", [c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p], None)
 def llama_opt_epoch(lctx: _Address, dataset: _Address, result_train: _Address, result_eval: _Address, idata_split: int,
     callback_train: Any, callback_eval: Any, /) -> None: ...
 
@@ -880,6 +876,8 @@ llama_token_data_p = POINTER(llama_token_data)
 llama_token_data_array_p = POINTER(llama_token_data_array)
 llama_logit_bias_p = POINTER(llama_logit_bias)
 llama_sampler_p_ctypes = POINTER(llama_sampler)
+llama_adapter_lora_p = c_void_p
+llama_adapter_lora_p_ctypes = c_void_p
 llama_kv_cache_p = NewType("llama_kv_cache_p", int)
 llama_kv_cache_p_ctypes = c_void_p
 llama_load_model_from_file = renamed("llama_load_model_from_file", llama_model_load_from_file)
@@ -970,25 +968,25 @@ __all__ = ["byref", "ctypes", "ctypes_function", "llama_copy_state_data", "llama
     "LLAMA_MODEL_META_KEY_SAMPLING_MIROSTAT_TAU", "LLAMA_MODEL_META_KEY_SAMPLING_MIROSTAT_ETA",
     "LLAMA_PROCESS_TYPE_ENCODE", "LLAMA_PROCESS_TYPE_DECODE", "gguf_context_p", "gguf_context_p_ctypes",
     "llama_vocab_p", "llama_vocab_p_ctypes", "llama_model_p", "llama_model_p_ctypes", "llama_context_p",
-    "llama_context_p_ctypes", "llama_memory_t", "llama_memory_t_ctypes", "llama_adapter_lora_p",
-    "llama_adapter_lora_p_ctypes", "llama_batch_ext_p", "llama_batch_ext_p_ctypes", "llama_sampler", "llama_token_data",
-    "llama_token_data_array", "llama_batch", "llama_model_kv_override", "llama_model_tensor_buft_override",
-    "llama_model_params", "llama_sampler_seq_config", "llama_context_params", "llama_model_tensor_override",
-    "llama_model_imatrix_data", "llama_model_quantize_params", "llama_logit_bias", "llama_sampler_chain_params",
-    "llama_chat_message", "llama_embd", "llama_sampler_data", "llama_sampler_i", "llama_perf_context_data",
-    "llama_perf_sampler_data", "llama_opt_params", "ggml_abort_callback", "ggml_log_callback",
-    "ggml_backend_sched_eval_callback", "llama_pos", "llama_token", "llama_seq_id", "llama_progress_callback",
-    "llama_model_kv_override_value", "llama_model_set_tensor_data_t", "llama_state_seq_flags",
-    "llama_sampler_context_t", "llama_sampler_i_name", "llama_sampler_i_accept", "llama_sampler_i_apply",
-    "llama_sampler_i_reset", "llama_sampler_i_clone", "llama_sampler_i_free", "llama_sampler_i_backend_init",
-    "llama_sampler_i_backend_accept", "llama_sampler_i_backend_apply", "llama_sampler_i_backend_set_input",
-    "llama_sampler_i_backend_reset", "llama_sampler_i_copy_state", "llama_opt_param_filter", "llama_ftype_name",
-    "llama_flash_attn_type_name", "llama_load_mode_name", "llama_load_mode_from_str", "llama_version",
-    "llama_model_default_params", "llama_context_default_params", "llama_sampler_chain_default_params",
-    "llama_model_quantize_default_params", "llama_backend_init", "llama_backend_free", "llama_numa_init",
-    "llama_attach_threadpool", "llama_detach_threadpool", "llama_model_init_from_user", "llama_model_load_from_file",
-    "llama_model_load_from_file_ptr", "llama_model_load_from_splits", "llama_model_save_to_file", "llama_model_free",
-    "llama_init_from_model", "llama_free", "llama_time_us", "llama_max_devices", "llama_max_parallel_sequences",
+    "llama_context_p_ctypes", "llama_memory_t", "llama_memory_t_ctypes", "llama_batch_ext_p",
+    "llama_batch_ext_p_ctypes", "llama_sampler", "llama_token_data", "llama_token_data_array", "llama_batch",
+    "llama_model_kv_override", "llama_model_tensor_buft_override", "llama_model_params", "llama_sampler_seq_config",
+    "llama_context_params", "llama_model_tensor_override", "llama_model_imatrix_data", "llama_model_quantize_params",
+    "llama_logit_bias", "llama_sampler_chain_params", "llama_chat_message", "llama_embd", "llama_sampler_data",
+    "llama_sampler_i", "llama_perf_context_data", "llama_perf_sampler_data", "llama_opt_params", "ggml_abort_callback",
+    "ggml_log_callback", "ggml_backend_sched_eval_callback", "llama_pos", "llama_token", "llama_seq_id",
+    "llama_progress_callback", "llama_model_kv_override_value", "llama_model_set_tensor_data_t",
+    "llama_state_seq_flags", "llama_sampler_context_t", "llama_sampler_i_name", "llama_sampler_i_accept",
+    "llama_sampler_i_apply", "llama_sampler_i_reset", "llama_sampler_i_clone", "llama_sampler_i_free",
+    "llama_sampler_i_backend_init", "llama_sampler_i_backend_accept", "llama_sampler_i_backend_apply",
+    "llama_sampler_i_backend_set_input", "llama_sampler_i_backend_reset", "llama_sampler_i_copy_state",
+    "llama_opt_param_filter", "llama_ftype_name", "llama_flash_attn_type_name", "llama_load_mode_name",
+    "llama_load_mode_from_str", "llama_version", "llama_model_default_params", "llama_context_default_params",
+    "llama_sampler_chain_default_params", "llama_model_quantize_default_params", "llama_backend_init",
+    "llama_backend_free", "llama_numa_init", "llama_attach_threadpool", "llama_detach_threadpool",
+    "llama_model_init_from_user", "llama_model_load_from_file", "llama_model_load_from_file_ptr",
+    "llama_model_load_from_splits", "llama_model_save_to_file", "llama_model_free", "llama_init_from_model",
+    "llama_free", "llama_time_us", "llama_max_devices", "llama_max_parallel_sequences",
     "llama_max_tensor_buft_overrides", "llama_supports_mmap", "llama_supports_mlock", "llama_supports_gpu_offload",
     "llama_supports_rpc", "llama_n_ctx", "llama_n_ctx_seq", "llama_n_batch", "llama_n_ubatch", "llama_n_seq_max",
     "llama_n_rs_seq", "llama_get_model", "llama_get_memory", "llama_pooling_type", "llama_model_get_vocab",
@@ -1058,11 +1056,11 @@ __all__ = ["byref", "ctypes", "ctypes_function", "llama_copy_state_data", "llama
     "LLAMA_VOCAB_PRE_TYPE_TRILLION", "LLAMA_VOCAB_PRE_TYPE_BAILINGMOE", "LLAMA_VOCAB_PRE_TYPE_LLAMA4",
     "LLAMA_VOCAB_PRE_TYPE_PIXTRAL", "LLAMA_VOCAB_PRE_TYPE_SEED_CODER", "LLAMA_MAX_DEVICES", "llama_log_callback",
     "llama_token_p", "llama_token_data_p", "llama_token_data_array_p", "llama_logit_bias_p", "llama_sampler_p_ctypes",
-    "llama_kv_cache_p", "llama_kv_cache_p_ctypes", "llama_load_model_from_file", "llama_free_model",
-    "llama_new_context_with_model", "llama_n_ctx_train", "llama_n_embd", "llama_n_layer", "llama_n_head",
-    "llama_n_vocab", "llama_apply_adapter_cvec", "llama_get_state_size", "llama_load_session_file",
-    "llama_save_session_file", "llama_token_get_text", "llama_token_get_score", "llama_token_get_attr",
-    "llama_token_is_eog", "llama_token_is_control", "llama_token_bos", "llama_token_eos", "llama_token_eot",
-    "llama_token_sep", "llama_token_nl", "llama_token_pad", "llama_token_fim_pre", "llama_token_fim_suf",
-    "llama_token_fim_mid", "llama_token_fim_pad", "llama_token_fim_rep", "llama_token_fim_sep", "llama_token_cls",
-    "llama_vocab_cls", "llama_add_bos_token", "llama_add_eos_token"]
+    "llama_adapter_lora_p", "llama_adapter_lora_p_ctypes", "llama_kv_cache_p", "llama_kv_cache_p_ctypes",
+    "llama_load_model_from_file", "llama_free_model", "llama_new_context_with_model", "llama_n_ctx_train",
+    "llama_n_embd", "llama_n_layer", "llama_n_head", "llama_n_vocab", "llama_apply_adapter_cvec",
+    "llama_get_state_size", "llama_load_session_file", "llama_save_session_file", "llama_token_get_text",
+    "llama_token_get_score", "llama_token_get_attr", "llama_token_is_eog", "llama_token_is_control", "llama_token_bos",
+    "llama_token_eos", "llama_token_eot", "llama_token_sep", "llama_token_nl", "llama_token_pad", "llama_token_fim_pre",
+    "llama_token_fim_suf", "llama_token_fim_mid", "llama_token_fim_pad", "llama_token_fim_rep", "llama_token_fim_sep",
+    "llama_token_cls", "llama_vocab_cls", "llama_add_bos_token", "llama_add_eos_token"]

@@ -9,8 +9,8 @@ Pointers to opaque structs are ints, and None for NULL. Nothing here checks its 
 from __future__ import annotations
 
 import ctypes
-from ctypes import (CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t,
-    c_uint32, c_uint8, c_void_p)
+from ctypes import (CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char, c_char_p, c_float, c_int, c_int32, c_int64,
+    c_size_t, c_uint32, c_uint8, c_void_p)
 from typing import Any, NewType, TypeAlias
 
 from . import _library
@@ -417,8 +417,8 @@ def mtmd_helper_gen_audio_get_logit_bias(ctx: _Address, n_bias: Any, /) -> Any: 
 @ctypes_function("mtmd_helper_audio_stream_get_logit_bias", [c_void_p, c_void_p, POINTER(llama_logit_bias), c_int32],
     c_int32)
 def mtmd_helper_audio_stream_get_logit_bias(mctx: _Address, model: _Address, out: Any, n_max: int, /) -> int: ...
-@ctypes_function("mtmd_helper_gen_audio_get_output", [c_void_p, POINTER(c_int32), POINTER(c_char_p), POINTER(c_size_t),
-    POINTER(c_int64)], c_int32)
+@ctypes_function("mtmd_helper_gen_audio_get_output", [c_void_p, POINTER(c_int32), POINTER(POINTER(c_char)),
+    POINTER(c_size_t), POINTER(c_int64)], c_int32)
 def mtmd_helper_gen_audio_get_output(ctx: _Address, out_sample_rate: Any, out_data: Any, out_data_len: Any,
     out_n_samples: Any, /) -> int: ...
 @ctypes_function("mtmd_helper_gen_audio_flush", [c_void_p], c_int32)
