@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llama_cpp._library import library_folder
 from tests.support.process import ROOT
-from tests.support.venvs import cached_venv, pip_install, run_isolated
+from tests.support.venvs import cached_venv, pip_install, run_isolated, set_up_at_start
 
 
 @functools.cache
@@ -28,8 +28,7 @@ def python():
             options = ["--no-deps", "--no-cache-dir", "--no-binary", pin["package"], "-r", str(pin_file)]
             # Not -C: some versions of pip withhold it from a requirements file, and then compile for minutes.
             pip_install(interpreter, *options, env={"CMAKE_ARGS": "-DLLAMA_BUILD=OFF"})
-        site = run_isolated(interpreter, "import sysconfig; print(sysconfig.get_path('purelib'))").stdout.strip()
-        Path(site, "libraries.pth").write_text(f"import os; os.environ.update({libraries!a})\n")
+        set_up_at_start(interpreter, libraries)
 
     return cached_venv("reference", (requirement, dependencies, libraries), fill)
 

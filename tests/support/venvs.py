@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import venv
+from pathlib import Path
 
 from filelock import FileLock
 
@@ -28,6 +29,12 @@ def cached_venv(name, recipe, fill):
 
 def pip_install(interpreter, *arguments, env=None):
     checked([interpreter, "-I", "-m", "pip", "install", "--quiet", *arguments], timeout=None, env=env)
+
+
+def set_up_at_start(interpreter, environment, *module_folders):
+    site = run_isolated(interpreter, "import sysconfig; print(sysconfig.get_path('purelib'))").stdout.strip()
+    lines = [f"import os; os.environ.update({environment!a})", *module_folders]
+    Path(site, "tests.pth").write_text("\n".join(lines), encoding="utf-8")
 
 
 def run_isolated(interpreter, code, *args, timeout=120, env=None):

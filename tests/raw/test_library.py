@@ -1,0 +1,83 @@
+"""Where the native libraries are found, and how programs bind more of them."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llama_cpp import _ctypes_extensions, _ggml, _library
+from tests.support.process import run_python
+
+PRINT_FILES = """
+    from llama_cpp import _ggml, llama_cpp, mtmd_cpp
+    print(llama_cpp._lib._name, mtmd_cpp._libmtmd._name, _ggml.libggml._name, sep="\\n")
+"""
+
+
+def copy_libraries(folder):
+    return shutil.copytree(_library.library_folder(), folder, ignore=shutil.ignore_patterns("converter", "*shim*"))
+
+
+def test_the_environment_names_other_folders_which_need_no_shim(tmp_path):
+    llama, mtmd = copy_libraries(tmp_path / "llama é"), copy_libraries(tmp_path / "mtmd")
+    for environment, expected in [
+        ({"LLAMA_CPP_LIB_PATH": str(llama)}, [llama, llama, llama]),
+        ({"LLAMA_CPP_LIB_PATH": str(llama), "MTMD_CPP_LIB": str(mtmd)}, [llama, mtmd, llama]),
+    ]:
+        files = run_python(PRINT_FILES, env=environment).stdout.splitlines()
+        assert [Path(file).parent for file in files] == expected
+
+
+def test_a_folder_without_the_library_is_an_error_that_names_it(tmp_path):
+    code = """
+        try:
+            import llama_cpp.llama_cpp
+        except FileNotFoundError as error:
+            print(error)
+    """
+    message = run_python(code, env={"LLAMA_CPP_LIB_PATH": str(tmp_path)}).stdout
+    assert str(tmp_path) in message
+    assert "LLAMA_CPP_LIB_PATH" in message
+
+
+def test_a_damaged_library_is_a_runtime_error(tmp_path):
+    (tmp_path / ("broken.dll" if os.name == "nt" else "libbroken.so")).write_text("not a library")
+    with pytest.raises(RuntimeError, match="Failed to load shared library"):
+        _ctypes_extensions.load_shared_library("broken", tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="builds an ELF module")
+def test_dynamic_backends_come_quietly_from_the_library_folder(tmp_path):
+    folder = copy_libraries(tmp_path / "lib")
+    (tmp_path / "backend.c").write_text("""
+        #include <stdio.h>
+        int ggml_backend_score(void) { return 1000000; }
+        void * ggml_backend_init(void) { puts("started"); fflush(stdout); return 0; }
+    """)
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    subprocess.run([*compiler, "-shared", "-fPIC", "backend.c", "-o", "lib/libggml-cpu-x.so"], cwd=tmp_path, check=True)
+    result = run_python("import llama_cpp.llama_cpp", env={"LLAMA_CPP_LIB_PATH": str(folder)})
+    assert (result.stdout, result.stderr) == ("started\n", "")
+
+
+def test_a_program_binds_functions_of_its_own():
+    bind = _ctypes_extensions.ctypes_function_for_shared_library(_ggml.libggml_base)
+
+    @bind("ggml_type_name", [ctypes.c_int], ctypes.c_char_p)
+    def type_name(kind): ...
+
+    @bind("ggml_not_in_this_build", [], None)
+    def absent(): ...
+
+    @bind("ggml_not_in_this_build", [], None, enabled=False)
+    def fallback():
+        return "python"
+
+    assert (type_name(1), fallback()) == (b"f16", "python")
+    with pytest.raises(AttributeError, match="no function ggml_not_in_this_build"):
+        absent()
