@@ -33,7 +33,6 @@ Matcher::Matcher(Grammar parsed, const llama_vocab * vocab, uint64_t budget)
 
 void Matcher::read_vocabulary() {
     const llama_token count = llama_vocab_n_tokens(vocab);
-    const bool by_text_only = grammar.named_tokens.ranges.empty();
     std::string buffer(256, '\0');
     piece_starts.assign(1, 0);
     for (llama_token token = 0; token < count; token++) {
@@ -43,7 +42,8 @@ void Matcher::read_vocabulary() {
         }
         pieces.append(buffer, 0, size_t(size));
         piece_starts.push_back(pieces.size());
-        first_bytes.push_back(size && by_text_only && !llama_vocab_is_eog(vocab, token) ? uint8_t(buffer[0]) : ASCII);
+        const bool named = grammar.named_tokens.overlaps(uint32_t(token), uint32_t(token));
+        first_bytes.push_back(size && !named && !llama_vocab_is_eog(vocab, token) ? uint8_t(buffer[0]) : 0);
     }
 }
 
@@ -104,10 +104,7 @@ Matcher::Id Matcher::intern(std::vector<Id> stacks) {
     std::sort(stacks.begin(), stacks.end());
     const auto [entry, is_new] = state_ids.try_emplace(std::move(stacks), Id(states.size()));
     if (is_new) {
-        const auto expects_token = [&](Id stack) {
-            return stack != BOTTOM && grammar.elements[frames[stack].element].kind == Element::TOKENS;
-        };
-        states.push_back({&entry->first, std::any_of(entry->first.begin(), entry->first.end(), expects_token), {}});
+        states.push_back({&entry->first, UNKNOWN, {}});
         states.back().moves.fill(UNKNOWN);
         spend(STATE_STEPS);
     }
@@ -198,34 +195,54 @@ bool Matcher::may_finish(Position position) {
     return !matching(position.state, Element::CHARS, low, high).empty();
 }
 
-Matcher::Position Matcher::after(llama_token token, std::string_view text) {
-    if (llama_vocab_is_eog(vocab, token)) {
+Matcher::Id Matcher::move_by_id(Id state, uint32_t token, bool named) {
+    if (!named && states[state].unnamed_move != UNKNOWN) return states[state].unnamed_move;
+    const Id next = expand(advanced(state, Element::TOKENS, token));
+    if (!named) states[state].unnamed_move = next;
+    return next;
+}
+
+Matcher::Outcome Matcher::after(llama_token token, std::string_view text) {
+    const bool unusual = first_bytes[size_t(token)] == 0;
+    if (unusual && llama_vocab_is_eog(vocab, token)) {
         const std::vector<Id> & stacks = *states[here.state].stacks;
         const bool may_end = !stacks.empty() && stacks[0] == BOTTOM && (!here.character.missing || stacks.size() == 1);
-        return may_end ? here : Position{};
+        return {may_end ? here : Position{}};
     }
     if (text.empty() || text[0] == '\0') return {};
 
     const auto id = uint32_t(token);
-    const bool by_id = states[here.state].expects_tokens;
-    Position next{grammar.named_tokens.overlaps(id, id) ? DEAD : here.state, here.character};
+    const bool named = unusual && grammar.named_tokens.overlaps(id, id);
+    const Id by_id = move_by_id(here.state, id, named);
+    Position next{named ? DEAD : here.state, here.character};
     for (const char byte : text) {
-        if ((next.state == DEAD && !by_id) || !next.character.push(uint8_t(byte))) return {};
+        if ((next.state == DEAD && by_id == DEAD) || !next.character.push(uint8_t(byte))) return {};
         if (!next.character.missing) next.state = move(next.state, next.character.value);
     }
     if (next.character.missing && !may_finish(next)) next.state = DEAD;
-    if (by_id) {
-        std::vector<Id> stacks = advanced(here.state, Element::TOKENS, id);
-        stacks.insert(stacks.end(), states[next.state].stacks->begin(), states[next.state].stacks->end());
-        next.state = expand(std::move(stacks));
+    return {next, by_id};
+}
+
+bool Matcher::test(llama_token token) {
+    const uint8_t first = first_bytes[size_t(token)];
+    if (first && first_verdicts[first] == UNTRIED) {
+        first_verdicts[first] = after(token, piece(token).substr(0, 1)).alive() ? POSSIBLE : REFUSED;
     }
-    return next;
+    return after(token, piece(token)).alive();
 }
 
 bool Matcher::accept(llama_token token, std::string_view text) {
-    const Position next = after(token, text);
-    if (next.state != DEAD) here = next;
-    return next.state != DEAD;
+    const Outcome outcome = after(token, text);
+    if (!outcome.alive()) return false;
+    Position next = outcome.by_text;
+    if (outcome.by_id != DEAD) {
+        std::vector<Id> stacks = *states[outcome.by_id].stacks;
+        stacks.insert(stacks.end(), states[next.state].stacks->begin(), states[next.state].stacks->end());
+        next.state = expand(std::move(stacks));
+    }
+    here = next;
+    first_verdicts.fill(UNTRIED);
+    return true;
 }
 
 }  // namespace gbnf

@@ -20,10 +20,8 @@ class Matcher {
     void start_token();
 
     bool allows(llama_token token) {
-        // Most tokens fail on their first byte.
-        const uint8_t first = first_bytes[size_t(token)];
-        if (first < ASCII && states[here.state].moves[first] == DEAD) return false;
-        return after(token, piece(token)).state != DEAD;
+        // Most tokens fail on their first byte, and so do all others that begin with it.
+        return first_verdicts[first_bytes[size_t(token)]] != REFUSED && test(token);
     }
 
     // Each returns false, and changes nothing, if the grammar forbids it. `text` may be the tail of the token's text.
@@ -36,6 +34,7 @@ class Matcher {
     static constexpr Id DEAD = 0;    // the state without stacks
     static constexpr Id UNKNOWN = UINT32_MAX;
     static constexpr uint32_t ASCII = 128;
+    enum Verdict : uint8_t { UNTRIED, REFUSED, POSSIBLE };
 
     // The top of a stack: `element` comes next, and has matched `count` times already.
     struct Frame {
@@ -55,13 +54,21 @@ class Matcher {
 
     struct State {
         const std::vector<Id> * stacks;  // sorted; BOTTOM first if the text may end here
-        bool expects_tokens;
+        Id unnamed_move;                 // by id, for any token that the grammar does not name
         std::array<Id, ASCII> moves;
     };
 
     struct Position {
         Id state = DEAD;
         Utf8 character;
+    };
+
+    // A token may match by its text and by its id.
+    struct Outcome {
+        Position by_text;
+        Id by_id = DEAD;
+
+        bool alive() const { return by_text.state != DEAD || by_id != DEAD; }
     };
 
     const Grammar grammar;
@@ -71,7 +78,7 @@ class Matcher {
 
     std::string pieces;
     std::vector<size_t> piece_starts;
-    std::vector<uint8_t> first_bytes;  // ASCII where that byte alone cannot rule the token out
+    std::vector<uint8_t> first_bytes;    // 0 for a token that is not judged by its text alone
     std::vector<uint32_t> class_starts;  // code points between two of these are alike to the grammar
 
     std::vector<Frame> frames;
@@ -83,6 +90,7 @@ class Matcher {
     std::unordered_map<uint64_t, Id> wide_moves;
     uint64_t stored = 0;  // the work that went into these tables since they were last cleared
     Position here;
+    std::array<Verdict, 256> first_verdicts{};  // at `here`
 
     std::string_view piece(llama_token token) const {
         const size_t start = piece_starts[size_t(token)];
@@ -104,7 +112,9 @@ class Matcher {
     uint32_t class_of(uint32_t code_point) const;
     Id move(Id state, uint32_t code_point);
     bool may_finish(Position position);
-    Position after(llama_token token, std::string_view text);
+    Id move_by_id(Id state, uint32_t token, bool named);
+    Outcome after(llama_token token, std::string_view text);
+    bool test(llama_token token);
 };
 
 }  // namespace gbnf
