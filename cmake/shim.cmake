@@ -16,9 +16,14 @@ target_compile_features(shim-common PUBLIC cxx_std_17)
 file(GLOB shim_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/llama_cpp/_native/shim/*.cpp")
 add_library(llama-shim SHARED ${shim_sources})
 target_include_directories(llama-shim SYSTEM PRIVATE "${LLAMA_CPP_SOURCE_DIR}/src")
+target_compile_definitions(llama-shim PRIVATE SHIM_LLAMA_VERSION="${LLAMA_VERSION}")
 find_package(Threads REQUIRED)
 target_link_libraries(llama-shim PRIVATE shim-common mtmd Threads::Threads)
 set_target_properties(llama-shim shim-common PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+
+add_executable(llama-rehearsal "${PROJECT_SOURCE_DIR}/llama_cpp/_native/shim/rehearsal/main.cpp")
+target_link_libraries(llama-rehearsal PRIVATE mtmd)
+target_compile_features(llama-rehearsal PRIVATE cxx_std_17)
 
 if(MSVC)
     # The default, /EHsc, assumes that extern "C" functions never throw. llama.cpp's do.

@@ -5,6 +5,31 @@ from urllib.error import URLError
 
 from PIL import UnidentifiedImageError
 
+__all__ = [
+    "AdapterLoadError",
+    "ArgumentTypeError",
+    "CancelledError",
+    "ChatTemplateError",
+    "ClosedError",
+    "ContextFullError",
+    "ContextLengthError",
+    "EngineError",
+    "GrammarError",
+    "ImageDecodeError",
+    "InvalidArgumentError",
+    "InvalidTokenError",
+    "LlamaError",
+    "MediaError",
+    "MediaFetchError",
+    "MediaLimitError",
+    "ModelLoadError",
+    "NoLogitsError",
+    "OutOfMemoryError",
+    "RepositoryError",
+    "SchemaSyntaxError",
+    "StateError",
+]
+
 
 class LlamaError(Exception):
     """The root of every error that this package raises."""

@@ -1,0 +1,112 @@
+"""Declaring and calling the shim's functions. The C++ side of these conventions is shim/shim.h.
+
+Every function returns an int64: its result, or a negative status that becomes an exception here.
+"""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+from .. import _library
+from .._errors import (
+    EngineError,
+    GrammarError,
+    InvalidArgumentError,
+    InvalidTokenError,
+    ModelLoadError,
+    OutOfMemoryError,
+)
+from . import log
+from .handle import Handle
+
+
+class Interrupted(EngineError):
+    """A watched call stopped early, for its flag or for a signal whose handler did not raise."""
+
+
+class NoRoom(EngineError):
+    """The context has no free cells for the batch. Nothing of the batch was kept."""
+
+
+_ERRORS: dict[int, type[Exception]] = {
+    -1: EngineError,
+    -2: InvalidArgumentError,
+    -3: OutOfMemoryError,
+    -4: InvalidTokenError,
+    -5: GrammarError,
+    -6: Interrupted,
+    -7: NoRoom,
+}
+
+
+@functools.cache
+def shim() -> ctypes.CDLL:
+    """The shim, loaded at first use so that the raw bindings work without it."""
+    llama = _library.load("llama")
+    _library.load("mtmd")
+    try:
+        library = _library.load("llama-shim")
+    except (OSError, RuntimeError) as error:
+        raise ModelLoadError(f"The package's native shim cannot be loaded; reinstall the package. {error}") from None
+    library.shim_last_failure.restype = ctypes.c_char_p
+    library.shim_matches.restype = ctypes.c_bool
+    if not library.shim_matches(llama.llama_version):
+        raise ModelLoadError(
+            "LLAMA_CPP_LIB_PATH names another llama.cpp than this package was built with. Unset it, or rebuild "
+            "the package against that checkout with CMAKE_ARGS=-DLLAMA_CPP_SOURCE_DIR=..."
+        )
+    log.attach(library.shim_log_route)
+    return library
+
+
+class Function:
+    """One exported function. Declare a `Handle` argument as `c_void_p`, and hold its lock around the call."""
+
+    def __init__(self, name: str, *argtypes: Any) -> None:
+        self.name = name
+        self._argtypes = argtypes
+
+    @functools.cached_property
+    def _native(self) -> Any:
+        function = shim()[self.name]
+        function.argtypes, function.restype = self._argtypes, ctypes.c_int64
+        return function
+
+    def __call__(self, *arguments: Any) -> int:
+        result: int = self._native(*[value.pointer if type(value) is Handle else value for value in arguments])
+        if result < 0:
+            raise _ERRORS[result](shim().shim_last_failure().decode(errors="replace"))
+        return result
+
+
+_take_text = Function("shim_take_text", ctypes.c_char_p, ctypes.c_int64)
+
+
+def take_text(size: int) -> bytes:
+    """What the last call passed to `shim::return_text`; `size` is that call's result."""
+    buffer = ctypes.create_string_buffer(size)
+    _take_text(buffer, size)
+    return buffer.raw
+
+
+class Flag:
+    """Set from any thread to stop the native calls that watch it."""
+
+    ARGTYPES = (ctypes.c_void_p, ctypes.c_bool)
+
+    def __init__(self) -> None:
+        self._cell = ctypes.c_int32()
+
+    def __bool__(self) -> bool:
+        return bool(self._cell.value)
+
+    def set(self) -> None:
+        self._cell.value = 1
+
+    def clear(self) -> None:
+        self._cell.value = 0
+
+    def watch(self) -> tuple[int, bool]:
+        """The two arguments of a `shim::Watch`."""
+        return ctypes.addressof(self._cell), threading.get_ident() == threading.main_thread().ident

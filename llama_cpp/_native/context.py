@@ -1,0 +1,143 @@
+"""A model's context: evaluating batches, and the memory that they leave."""
+
+import ctypes
+from array import array
+from collections.abc import Iterable, Sequence
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from .. import llama_cpp as raw
+from .._errors import EngineError, ModelLoadError
+from .bridge import Flag, Function
+from .handle import Handle
+from .model import Model
+
+Floats = npt.NDArray[np.single]
+Ids = npt.NDArray[np.intc]
+WHOLE_CONTEXT = -1
+
+_create = Function("shim_context_create", c_void_p, c_void_p, c_void_p)
+_create_batch = Function("shim_batch_create", c_void_p, c_void_p)
+_decode = Function("shim_decode", c_void_p, c_void_p, c_char_p, c_void_p, c_int32, *Flag.ARGTYPES)
+_copy_logits = Function("shim_copy_logits", c_void_p, c_int32, c_int32, c_int64, c_void_p)
+_copy_embeddings = Function("shim_copy_embeddings", c_void_p, c_bool, c_int32, c_int64, c_void_p)
+_use_adapters = Function("shim_use_adapters", c_void_p, c_void_p, c_int64, c_void_p)
+_truncate = Function("shim_memory_truncate", c_void_p, c_int32, c_int32)
+_share = Function("shim_memory_share", c_void_p, c_int32, c_int32, c_int32)
+_edge = Function("shim_memory_edge", c_void_p, c_int32, c_bool)
+_read_state = Function("shim_state_read", c_void_p, c_int32, c_bool, c_void_p, c_int64)
+_write_state = Function("shim_state_write", c_void_p, c_int32, c_bool, c_void_p, c_int64)
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. The last `n_outputs` of them yield logits or embeddings."""
+
+    sequence: int
+    position: int
+    tokens: Ids
+    n_outputs: int
+
+
+class Context:
+    def __init__(self, model: Model, params: raw.llama_context_params) -> None:
+        self.model, self.params = model, params
+        self.cancel = Flag()
+        try:
+            self.handle = Handle.create(
+                "context",
+                _create,
+                model.handle,
+                ctypes.addressof(params),
+                free=raw.llama_free,
+                parent=model.handle,
+                interrupt=self.cancel.set,
+            )
+        except EngineError as error:
+            model.handle.check_open()
+            raise ModelLoadError(f"Failed to create llama_context: {error}. A smaller n_ctx may help.") from None
+        with self.handle.lock:
+            context = self.handle.pointer
+            self.n_ctx = raw.llama_n_ctx(context)
+            self.n_batch = raw.llama_n_batch(context)
+            self.n_ubatch = raw.llama_n_ubatch(context)
+            self.n_seq_max = raw.llama_n_seq_max(context)
+            self.pooling_type = raw.llama_pooling_type(context)
+            self.is_causal = raw.llama_get_causal_attn(context)
+            self.has_memory = raw.llama_get_memory(context) is not None
+        self._embeddings_on = bool(params.embeddings)
+        self._batch: Handle | None = None
+
+    def decode(self, spans: Sequence[Span]) -> None:
+        """Evaluate one batch. Its tokens are then numbered from 0, in order, for `logits` and `embeddings`."""
+        layout = array("i")
+        for span in spans:
+            layout.extend((span.sequence, span.position, len(span.tokens), span.n_outputs))
+        tokens = b"".join([span.tokens.tobytes() for span in spans])
+        with self.handle.lock:
+            if self._batch is None:
+                self._batch = Handle.create(
+                    "batch", _create_batch, self.handle, free=raw.llama_batch_ext_free, parent=self.handle
+                )
+            _decode(self.handle, self._batch, tokens, layout.buffer_info()[0], len(spans), *self.cancel.watch())
+
+    def logits(self, first: int, count: int) -> Floats:
+        rows = np.empty((count, self.model.n_vocab), np.single)
+        with self.handle.lock:
+            _copy_logits(self.handle, first, count, self.model.n_vocab, rows.ctypes.data)
+        return rows
+
+    def embeddings(self, count: int) -> Floats:
+        """One row for each of the batch's first `count` sequences or, without pooling, tokens."""
+        ranks = self.pooling_type == raw.LLAMA_POOLING_TYPE_RANK
+        rows = np.empty((count, max(self.model.n_rank_scores, 1) if ranks else self.model.n_embd_out), np.single)
+        pooled = self.pooling_type != raw.LLAMA_POOLING_TYPE_NONE
+        with self.handle.lock:
+            _copy_embeddings(self.handle, pooled, count, rows.shape[1], rows.ctypes.data)
+        return rows
+
+    def output_embeddings(self, wanted: bool) -> None:
+        if wanted != self._embeddings_on:
+            with self.handle.lock:
+                raw.llama_set_embeddings(self.handle.pointer, wanted)
+            self._embeddings_on = wanted
+
+    def use_adapters(self, adapters: Iterable[tuple[Handle, float]]) -> None:
+        with self.handle.lock:
+            pairs = [(adapter.pointer, scale) for adapter, scale in adapters]
+            pointers = (c_void_p * len(pairs))(*[pointer for pointer, _ in pairs])
+            scales = (ctypes.c_float * len(pairs))(*[scale for _, scale in pairs])
+            _use_adapters(self.handle, pointers, len(pairs), scales)
+
+    def truncate(self, sequence: int, position: int) -> bool:
+        """Forget the sequence from `position` on. False if this kind of memory cannot be cut there."""
+        with self.handle.lock:
+            return bool(_truncate(self.handle, sequence, position))
+
+    def share(self, source: int, target: int, end: int) -> None:
+        with self.handle.lock:
+            _share(self.handle, source, target, end)
+
+    def positions(self, sequence: int) -> range:
+        """From the lowest to the highest position that the memory holds of the sequence."""
+        with self.handle.lock:
+            return range(max(_edge(self.handle, sequence, False) - 1, 0), _edge(self.handle, sequence, True))
+
+    def state_size(self, sequence: int, *, partial: bool = False) -> int:
+        with self.handle.lock:
+            return _read_state(self.handle, sequence, partial, None, 0)
+
+    def read_state(self, sequence: int, *, partial: bool = False) -> bytes:
+        """`partial` leaves out what `truncate` can roll back."""
+        with self.handle.lock:
+            buffer = np.empty(self.state_size(sequence, partial=partial), np.uint8)
+            return buffer[: _read_state(self.handle, sequence, partial, buffer.ctypes.data, len(buffer))].tobytes()
+
+    def write_state(self, sequence: int, state: bytes, *, partial: bool = False) -> None:
+        with self.handle.lock:
+            _write_state(self.handle, sequence, partial, state, len(state))
+
+    def close(self) -> None:
+        self.handle.close()

@@ -1,0 +1,36 @@
+"""Says what is wrong with a file that cannot be a GGUF, before llama.cpp reports only a bad magic number."""
+
+import os
+from pathlib import Path
+
+from .._errors import ArgumentTypeError, LlamaError, ModelLoadError
+
+
+def checked_gguf(path: object, role: str, error: type[LlamaError] = ModelLoadError) -> str:
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise ArgumentTypeError(f"{role} path must be a str or a Path, not {type(path).__name__}.")
+    name = os.fsdecode(path)
+    if not os.path.exists(name):
+        raise error(f"{role} path does not exist: {name}")
+    if problem := _problem_with(Path(name)):
+        raise error(f"Failed to load {role.lower()} from file: {name}. {problem}")
+    return name
+
+
+def _problem_with(path: Path) -> str | None:
+    if not path.is_file():
+        return "It is not a regular file. Name the .gguf file itself."
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        return f"It cannot be read: {error.strerror}."
+    if start.startswith(b"GGUF"):
+        return None
+    if not start:
+        return "It is empty. Download it again."
+    if start.startswith(b"version https://git-lfs"):
+        return "It is a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file."
+    if start[8:9] == b"{":
+        return "It is a safetensors file. Llama.from_pretrained(repo_id) converts such a model to GGUF."
+    return f"It is not a GGUF file: it begins with {start[:8]!r}."

@@ -1,0 +1,73 @@
+"""From a constructor's keywords to a model and its context."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .. import llama_cpp as raw
+from .._errors import ModelLoadError
+from . import placement
+from .context import Context
+from .files import checked_gguf
+from .model import Model
+from .params import context_params, model_params, sized, whole_number
+from .process import start_backend
+from .rehearsal import rehearse_model
+
+_MAX_LAYERS = 512
+
+
+def load(options: Mapping[str, Any]) -> Context:
+    """The caller closes `context.model`. On failure nothing stays allocated."""
+    start_backend()
+    for_model, for_context = model_params(options), context_params(options)
+    path = checked_gguf(options["model_path"], "Model")
+    rehearse_model(path, for_model, sized(for_context, 0))
+    if numa := whole_number("numa", options["numa"] or 0, 0, raw.GGML_NUMA_STRATEGY_COUNT - 1):
+        raw.llama_numa_init(numa)
+    _place_layers(path, options, for_model, for_context)
+    model = _load_model(path, for_model, options["progress_callback"])
+    try:
+        if not (for_context.n_ctx or model.n_ctx_train) and model.vocab_only:
+            for_context.n_ctx = for_context.n_batch  # a vocabulary has no trained length
+        return Context(model, sized(for_context, model.n_ctx_train))
+    except BaseException:
+        model.close()
+        raise
+
+
+def _place_layers(
+    path: str, options: Mapping[str, Any], model: raw.llama_model_params, context: raw.llama_context_params
+) -> None:
+    if options["rpc_servers"]:
+        placement.use_rpc_servers(model, options["rpc_servers"])
+    expert_layers = whole_number("n_cpu_moe", options["n_cpu_moe"], 0)
+    if options["cpu_moe"] or expert_layers:
+        placement.keep_experts_on_cpu(model, None if options["cpu_moe"] else min(expert_layers, _MAX_LAYERS))
+    if options["n_gpu_layers"] == "auto" and not model.vocab_only:
+        projector = options["mmproj_path"]
+        placement.fit(path, model, context, os.path.getsize(checked_gguf(projector, "Clip model")) if projector else 0)
+
+
+def _load_model(path: str, params: raw.llama_model_params, progress: Callable[[float], Any] | None) -> Model:
+    if progress is None:
+        return Model(path, params)
+    stoppers: list[BaseException] = []
+
+    def report(fraction: float, _user_data: object) -> bool:
+        try:
+            if progress(fraction) is False:
+                raise ModelLoadError("The load was cancelled by progress_callback.")
+        except BaseException as error:  # ctypes would swallow it
+            stoppers.append(error)
+        return not stoppers
+
+    params.progress_callback = raw.llama_progress_callback(report)
+    try:
+        return Model(path, params)
+    except ModelLoadError:
+        if stoppers:
+            raise stoppers.pop() from None
+        raise
+    finally:
+        params.progress_callback = raw.llama_progress_callback()

@@ -1,0 +1,91 @@
+"""Native log lines, passed to the "llama-cpp-python" logger at their true levels."""
+
+import atexit
+import ctypes
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._errors import InvalidArgumentError
+
+logger = logging.getLogger("llama-cpp-python")
+
+LEVELS = {0: logging.INFO, 1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR, 5: logging.DEBUG}
+_THRESHOLDS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.INFO, logging.DEBUG)
+_VERBOSITY_NAMES = (
+    "output none",
+    "error err silent",
+    "warn warning quiet",
+    "info default normal",
+    "trace trc",
+    "debug verbose",
+)
+# Lines quote model files and prompts, which must not be able to drive a terminal.
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
+
+_verbosity = 2
+_filters: tuple[str, ...] = ()
+
+
+class _StderrUnlessConfigured(logging.Handler):
+    """Like `logging.lastResort`, but for every level, so that `verbose=True` shows without any set-up."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        configured = len(logger.handlers) > 1 or (logger.propagate and logging.root.handlers)
+        if not configured and sys.stderr:
+            try:
+                print(self.format(record), file=sys.stderr)
+            except (OSError, ValueError):
+                self.handleError(record)
+
+
+logger.addHandler(_StderrUnlessConfigured())
+
+
+def _on_line(level: int, text: bytes, _user_data: object) -> None:
+    if logger.isEnabledFor(LEVELS.get(level, logging.INFO)):
+        message = text.decode(errors="replace").rstrip("\n")
+        if not any(unwanted in message for unwanted in _filters):
+            for line in message.translate(_ESCAPES).splitlines():
+                logger.log(LEVELS.get(level, logging.INFO), "%s", line)
+
+
+native_callback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_on_line)
+
+
+def attach(route: Callable[[Any], object]) -> None:
+    route(native_callback)
+    atexit.register(route, None)
+
+
+def set_verbosity(verbosity: bool | int | str) -> None:
+    """Set the process-wide threshold: 0 (nothing) to 5 (debug), a level's name, True (5) or False (1)."""
+    global _verbosity
+    if isinstance(verbosity, str):
+        verbosity = _parse_verbosity(verbosity)
+    elif isinstance(verbosity, bool):
+        verbosity = 5 if verbosity else 1
+    elif not isinstance(verbosity, int):
+        raise InvalidArgumentError(f"verbosity must be 0 to 5 or a level's name, not {verbosity!r}.")
+    _verbosity = min(max(verbosity, 0), 5)
+    logger.setLevel(_THRESHOLDS[_verbosity])
+
+
+def get_verbosity() -> int:
+    return _verbosity
+
+
+def set_filters(substrings: Iterable[str]) -> None:
+    global _filters
+    _filters = tuple(map(str, substrings))
+
+
+def _parse_verbosity(text: str) -> int:
+    name = text.strip().lower()
+    if name.isdecimal():
+        return int(name)
+    for level, names in enumerate(_VERBOSITY_NAMES):
+        if name in names.split():
+            return level
+    raise InvalidArgumentError(f"Unknown verbosity {text!r}. Use 0 to 5 or one of: {' '.join(_VERBOSITY_NAMES)}.")

@@ -1,0 +1,190 @@
+"""A loaded model: its weights, metadata and vocabulary."""
+
+import ctypes
+import hashlib
+import os
+from array import array
+from collections.abc import Callable, Iterable
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
+from functools import cached_property
+
+from .. import llama_cpp as raw
+from .._errors import AdapterLoadError, ArgumentTypeError, EngineError, InvalidTokenError, ModelLoadError
+from .bridge import Flag, Function, Interrupted, take_text
+from .files import checked_gguf
+from .handle import Handle
+from .process import start_backend
+
+_load = Function("shim_model_load", c_void_p, c_char_p, c_void_p, *Flag.ARGTYPES)
+_learned_positions = Function("shim_model_learned_positions", c_void_p)
+_rank_scores = Function("shim_model_rank_scores", c_void_p)
+_tokenize = Function("shim_tokenize", c_void_p, c_char_p, c_int64, c_void_p, c_int32, c_bool, c_bool)
+_pieces = Function("shim_pieces", c_void_p, c_void_p, c_int64, c_bool)
+_end_tokens = Function("shim_end_tokens", c_void_p)
+_load_lora = Function("shim_lora_load", c_void_p, c_void_p, c_char_p)
+
+_TEMPLATE_KEY = "tokenizer.chat_template"
+
+
+def load_watched(load: Callable[..., object], flag: Flag) -> Callable[..., None]:
+    """A load that a signal interrupted starts again if the signal's handler lets the program go on."""
+
+    def run(*arguments: object) -> None:
+        while True:
+            try:
+                load(*arguments, *flag.watch())
+                return
+            except Interrupted:
+                if flag:
+                    return  # the owner is closing, which the next use of the handle reports
+
+    return run
+
+
+class Model:
+    def __init__(self, path: str, params: raw.llama_model_params) -> None:
+        start_backend()
+        self.path = checked_gguf(path, "Model")
+        self.params = params  # llama.cpp keeps pointers into them
+        self.closing = Flag()
+        try:
+            self.handle = Handle.create(
+                "model",
+                load_watched(_load, self.closing),
+                os.fsencode(self.path),
+                ctypes.addressof(params),
+                free=raw.llama_model_free,
+                interrupt=self.closing.set,
+            )
+        except EngineError as error:
+            hint = " This is a projector: pass it as mmproj_path." if "CLIP" in str(error).upper().split() else ""
+            raise ModelLoadError(f"Failed to load model from file: {self.path}. {error}.{hint}") from None
+        try:
+            self._read_facts()
+        except BaseException:
+            self.close()
+            raise
+
+    def _read_facts(self) -> None:
+        model, vocab = self.handle.pointer, self.vocab
+        self.vocab_only = bool(self.params.vocab_only)
+        self.n_vocab = raw.llama_vocab_n_tokens(vocab)
+        self.n_ctx_train = raw.llama_model_n_ctx_train(model)
+        self.n_embd = raw.llama_model_n_embd(model)
+        self.n_embd_inp = raw.llama_model_n_embd_inp(model)
+        self.n_embd_out = raw.llama_model_n_embd_out(model)
+        self.n_swa = raw.llama_model_n_swa(model)
+        self.n_params = raw.llama_model_n_params(model)
+        self.size = raw.llama_model_size(model)
+        self.is_recurrent = raw.llama_model_is_recurrent(model) or raw.llama_model_is_hybrid(model)
+        self.has_encoder = raw.llama_model_has_encoder(model)
+        self.learned_positions = _learned_positions(self.handle)
+        self.n_rank_scores = _rank_scores(self.handle)
+        self.bos, self.eos = raw.llama_vocab_bos(vocab), raw.llama_vocab_eos(vocab)
+        self.sep, self.nl = raw.llama_vocab_sep(vocab), raw.llama_vocab_nl(vocab)
+        self.infill = raw.llama_vocab_fim_pre(vocab), raw.llama_vocab_fim_suf(vocab), raw.llama_vocab_fim_mid(vocab)
+        self.adds_bos, self.adds_eos = raw.llama_vocab_get_add_bos(vocab), raw.llama_vocab_get_add_eos(vocab)
+        self.adds_sep = raw.llama_vocab_get_add_sep(vocab)
+        self.has_tokenizer = raw.llama_vocab_type(vocab) != raw.LLAMA_VOCAB_TYPE_NONE
+        self.end_tokens = frozenset(array("i", take_text(_end_tokens(self.handle))))
+        self.metadata = {
+            self._meta(raw.llama_model_meta_key_by_index, i): self._meta(raw.llama_model_meta_val_str_by_index, i)
+            for i in range(raw.llama_model_meta_count(model))
+        }
+
+    def _meta(self, read: Callable[..., int], index: int) -> str:
+        buffer = ctypes.create_string_buffer(max(read(self.handle.pointer, index, None, 0), 0) + 1)
+        read(self.handle.pointer, index, buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+    @property
+    def vocab(self) -> int:
+        with self.handle.lock:
+            return raw.llama_model_get_vocab(self.handle.pointer) or 0
+
+    def ask(self, getter: Callable[..., int], *, of_vocab: bool = False) -> int:
+        """The result of a raw getter that takes only the model, or only its vocabulary."""
+        with self.handle.lock:
+            return getter(self.vocab if of_vocab else self.handle.pointer)
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By the names that `chat_format` takes: "chat_template.default", and "chat_template.NAME"."""
+        return {
+            "chat_template" + (key.removeprefix(_TEMPLATE_KEY) or ".default"): text
+            for key, text in self.metadata.items()
+            if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + ".")
+        }
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells models apart by their files' size and evenly spread samples, since hashing gigabytes is slow.
+
+        Saved states carry it, so its definition must never change.
+        """
+        samples, sample_size = 256, 4096
+        digest = hashlib.sha256(f"{self.n_vocab} {self.n_params} {self.size}".encode())
+        with open(self.path, "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            for index in range(samples + 1):
+                file.seek(max(size - sample_size, 0) * index // samples)
+                digest.update(file.read(sample_size))
+        return digest.hexdigest()[:32]
+
+    def checked_tokens(self, tokens: Iterable[int]) -> "array[int]":
+        try:
+            ids = array("i", iter(tokens))
+        except TypeError as error:
+            raise ArgumentTypeError(f"Tokens must be a sequence of integers: {error}.") from None
+        except OverflowError:
+            raise self.invalid_token("beyond 32 bits") from None
+        if ids and not 0 <= min(ids) <= max(ids) < self.n_vocab:
+            raise self.invalid_token(min(ids) if min(ids) < 0 else max(ids))
+        return ids
+
+    def invalid_token(self, token: object) -> InvalidTokenError:
+        return InvalidTokenError(f"Token id {token} is outside the vocabulary, which has ids 0 to {self.n_vocab - 1}.")
+
+    def tokenize(self, text: bytes, add_bos: bool, special: bool) -> list[int]:
+        if not isinstance(text, (bytes, bytearray, memoryview)):
+            raise ArgumentTypeError(f"The text to tokenize must be bytes, not {type(text).__name__}. Use .encode().")
+        text = bytes(text)
+        capacity = min(len(text), 2**26) + 8
+        while True:
+            tokens = array("i", [0]) * capacity
+            with self.handle.lock:
+                count = _tokenize(self.handle, text, len(text), tokens.buffer_info()[0], capacity, add_bos, special)
+            if count <= capacity:
+                return tokens[:count].tolist()
+            capacity = count
+
+    def detokenize(self, tokens: Iterable[int], special: bool = False) -> bytes:
+        ids = self.checked_tokens(tokens)
+        with self.handle.lock:
+            text = take_text(_pieces(self.handle, *ids.buffer_info(), special))
+        return text.removeprefix(b" ") if ids and ids[0] == self.bos else text
+
+    def piece(self, token: int, special: bool = False) -> bytes:
+        return self.detokenize((token,), special)
+
+    def token_text(self, token: int) -> str:
+        """The token as the vocabulary spells it; "" for -1, which stands for a special token that it lacks."""
+        if token == -1 or not self.has_tokenizer:
+            return ""
+        with self.handle.lock:
+            text = raw.llama_vocab_get_text(self.vocab, self.checked_tokens((token,))[0])
+        return (text or b"").decode(errors="replace")
+
+    def load_lora(self, path: str) -> Handle:
+        failure = f"Failed to initialize LoRA adapter from lora path: {path}."
+        try:
+            name = os.fsencode(checked_gguf(path, "LoRA", AdapterLoadError))
+            return Handle.create(
+                "lora", _load_lora, self.handle, name, free=raw.llama_adapter_lora_free, parent=self.handle
+            )
+        except EngineError as error:
+            self.handle.check_open()
+            raise AdapterLoadError(f"{failure} {error}") from None
+
+    def close(self) -> None:
+        self.handle.close()

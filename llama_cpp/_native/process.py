@@ -1,0 +1,56 @@
+"""What belongs to the whole process: the backends, the CPUs that it may use, and its heap."""
+
+import functools
+import math
+import os
+import sys
+from pathlib import Path
+
+from .. import llama_cpp as raw
+from .bridge import Function, shim
+
+return_free_memory = Function("shim_return_free_memory")
+
+
+@functools.cache
+def start_backend() -> None:
+    shim()
+    raw.llama_backend_init()
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores within the affinity mask, capped by the cgroup's quota."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    return max(1, min(physical_cores(cpus, root), cpu_quota(root) or len(cpus)))
+
+
+def physical_cores(cpus: set[int], root: Path) -> int:
+    if not sys.platform.startswith("linux"):
+        return Function("shim_physical_cores")()
+    folder = root / "sys/devices/system/cpu"
+    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus})
+
+
+def cpu_quota(root: Path) -> int | None:
+    """Whole CPUs allowed by the tightest cgroup, of version 1 or 2, from this process's own up to the root."""
+    quotas = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            text = _read(folder / "cpu.max") or " ".join(_read(folder / f"cpu.cfs_{x}_us") for x in ("quota", "period"))
+            quota, _, period = text.partition(" ")
+            if quota.isdecimal() and period.isdecimal():
+                # Rounded down: threads that spin at a barrier suffer badly from throttling.
+                quotas.append(max(1, math.floor(int(quota) / int(period))))
+    return min(quotas, default=None)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,237 @@
+"""mtmd: the projector, the bitmaps that go in, and the chunks that come out."""
+
+import ctypes
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_uint32, c_void_p
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import mtmd_cpp as mtmd
+from .._errors import EngineError, InvalidArgumentError, MediaError, ModelLoadError, OutOfMemoryError
+from .bridge import Flag, Function
+from .context import Context, Floats
+from .files import checked_gguf
+from .handle import Handle
+from .model import Model, load_watched
+from .params import whole_number
+from .rehearsal import file_identity, rehearse_projector
+
+_load = Function("shim_projector_load", c_void_p, c_char_p, c_void_p, c_void_p, *Flag.ARGTYPES)
+_from_rgb = Function("shim_bitmap_from_rgb", c_void_p, c_uint32, c_uint32, c_char_p)
+_from_samples = Function("shim_bitmap_from_samples", c_void_p, c_void_p, c_int64)
+_set_id = Function("shim_bitmap_set_id", c_void_p, c_char_p)
+_create_chunks = Function("shim_chunks_create", c_void_p, c_void_p, c_void_p, c_int64, c_bool)
+_encode = Function("shim_chunk_encode", c_void_p, c_void_p, c_void_p, c_int64, *Flag.ARGTYPES)
+_decode = Function("shim_chunk_decode", c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32, *Flag.ARGTYPES)
+
+
+class Text(NamedTuple):
+    text: bytes
+    special: bool
+
+
+class Bitmap:
+    """Decoded pixels or samples, known by a hash of their content."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        self.is_video_frame = False
+        try:
+            bitmap = handle.pointer
+            digest = hashlib.sha256(b"%d %d " % (mtmd.mtmd_bitmap_get_nx(bitmap), mtmd.mtmd_bitmap_get_ny(bitmap)))
+            if size := mtmd.mtmd_bitmap_get_n_bytes(bitmap):
+                address = ctypes.cast(mtmd.mtmd_bitmap_get_data(bitmap), c_void_p).value or 0
+                digest.update((ctypes.c_char * size).from_address(address))
+            self.digest = digest.hexdigest().encode()
+        except BaseException:
+            handle.close()
+            raise
+
+    @classmethod
+    def from_rgb(cls, width: int, height: int, pixels: bytes) -> "Bitmap":
+        if min(width, height) < 1 or len(pixels) != width * height * 3:
+            raise MediaError(f"{len(pixels)} bytes are not a picture of {width}x{height} RGB pixels.")
+        return cls(Handle.create("bitmap", _from_rgb, width, height, pixels, free=mtmd.mtmd_bitmap_free))
+
+    @classmethod
+    def from_samples(cls, samples: Floats) -> "Bitmap":
+        samples = np.ascontiguousarray(samples, np.single)
+        address = samples.ctypes.data
+        return cls(Handle.create("bitmap", _from_samples, address, samples.size, free=mtmd.mtmd_bitmap_free))
+
+    @classmethod
+    def adopt(cls, address: int) -> "Bitmap":
+        return cls(Handle("bitmap", address, mtmd.mtmd_bitmap_free))
+
+    def mark_as_video_frame(self) -> None:
+        self.is_video_frame = True
+        with self.handle.lock:
+            mtmd.mtmd_bitmap_set_mergeable(self.handle.pointer, True)
+            mtmd.mtmd_bitmap_set_is_video(self.handle.pointer, True)
+
+    def disown(self) -> int:
+        return self.handle.disown() or 0
+
+    def close(self) -> None:
+        self.handle.close()
+
+
+@dataclass(frozen=True, slots=True)
+class MediaChunk:
+    """What the encoder takes in one go: a picture, one tile of it, or a stretch of sound."""
+
+    key: bytes
+    n_cells: int
+    n_positions: int
+    projector: "Projector"
+    _owner: Handle
+    _address: int
+
+    def encode(self, cancel: Flag) -> Floats:
+        projector = self.projector
+        rows = np.empty((self.n_cells, projector.model.n_embd_inp), np.single)
+        with projector.handle.lock, self._owner.lock:
+            self._owner.check_open()
+            _encode(projector.handle, self._address, rows.ctypes.data, rows.size, *cancel.watch())
+        return rows
+
+    def decode(self, context: Context, rows: Floats, sequence: int, position: int) -> None:
+        projector, watch = self.projector.handle, context.cancel.watch()
+        with context.handle.lock, projector.lock, self._owner.lock:
+            self._owner.check_open()
+            _decode(projector, context.handle, self._address, rows.ctypes.data, sequence, position, *watch)
+
+
+class Projector:
+    def __init__(self, model: Model, handle: Handle, identity: object) -> None:
+        """Projectors of equal `identity` make the same of a bitmap, so a prefix outlives a reload."""
+        self.model, self.handle = model, handle
+        self._identity = repr(identity).encode()
+        with handle.lock:
+            self.sees = mtmd.mtmd_support_vision(handle.pointer)
+            self.hears = mtmd.mtmd_support_audio(handle.pointer)
+            self.sample_rate = mtmd.mtmd_get_audio_sample_rate(handle.pointer)
+
+    @classmethod
+    def load(
+        cls,
+        model: Model,
+        path: str,
+        *,
+        use_gpu: bool,
+        n_threads: int,
+        flash_attn_type: int,
+        image_min_tokens: int = -1,
+        image_max_tokens: int = -1,
+    ) -> "Projector":
+        path = checked_gguf(path, "Clip model")
+        least = whole_number("image_min_tokens", image_min_tokens, -1, 2**20) or -1
+        most = whole_number("image_max_tokens", image_max_tokens, -1, 2**20) or -1
+        if 0 < most < least:
+            raise InvalidArgumentError(f"image_max_tokens ({most}) is less than image_min_tokens ({least}).")
+        if model.vocab_only:
+            raise EngineError("A model loaded with vocab_only=True cannot take a projector.")
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu, params.n_threads, params.flash_attn_type = bool(use_gpu), n_threads, flash_attn_type
+        params.image_min_tokens, params.image_max_tokens = least, most
+        rehearse_projector(path, least, most)
+        try:
+            handle = Handle.create(
+                "projector",
+                load_watched(_load, model.closing),
+                os.fsencode(path),
+                model.handle,
+                ctypes.addressof(params),
+                free=mtmd.mtmd_free,
+                parent=model.handle,
+            )
+        except EngineError as error:
+            model.handle.check_open()
+            raise ModelLoadError(
+                f"Failed to load mtmd context from: {path}. {error}. Is it the mmproj file of this model?"
+            ) from None
+        return cls(model, handle, (file_identity(path), least, most))
+
+    @classmethod
+    def borrow(cls, model: Model, address: int) -> "Projector":
+        """Use a pointer that someone else made and will free."""
+        with model.handle.lock:
+            return cls(model, Handle("projector", address, id, model.handle), os.urandom(16))
+
+    @property
+    def address(self) -> int:
+        return self.handle.pointer
+
+    @property
+    def closed(self) -> bool:
+        return self.handle.closed
+
+    def split(self, parts: Sequence[Text | Bitmap], add_special: bool) -> tuple[Handle, list[list[int] | MediaChunk]]:
+        """Tokenize the texts and preprocess the bitmaps. The chunks live as long as the returned handle."""
+        _name_bitmaps([part for part in parts if isinstance(part, Bitmap)])
+        pointers = (ctypes.POINTER(mtmd.mtmd_input_part) * len(parts))(*map(_input_part, parts))
+        with self.handle.lock:
+            try:
+                owner = Handle.create(
+                    "chunks",
+                    _create_chunks,
+                    self.handle,
+                    pointers,
+                    len(parts),
+                    add_special,
+                    free=mtmd.mtmd_input_chunks_free,
+                    parent=self.handle,
+                )
+            except OutOfMemoryError:
+                raise
+            except EngineError as error:
+                self.handle.check_open()
+                raise MediaError(f"Failed to tokenize input: {error}.") from None
+            try:
+                return owner, list(self._read_chunks(owner))
+            except BaseException:
+                owner.close()
+                raise
+
+    def _read_chunks(self, owner: Handle) -> Iterator[list[int] | MediaChunk]:
+        slices_seen: Counter[bytes] = Counter()
+        for index in range(mtmd.mtmd_input_chunks_size(owner.pointer)):
+            chunk = mtmd.mtmd_input_chunks_get(owner.pointer, index) or 0
+            n_cells = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+            if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+                yield mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(ctypes.c_size_t()))[:n_cells]
+            elif n_cells:
+                # A chunk that mtmd leaves unnamed must match no other.
+                name = mtmd.mtmd_input_chunk_get_id(chunk) or os.urandom(16).hex().encode()
+                slices_seen[name] += 1
+                key = b"%s %s %d %d" % (self._identity, name.partition(b"#")[0], slices_seen[name], n_cells)
+                yield MediaChunk(key, n_cells, mtmd.mtmd_input_chunk_get_n_pos(chunk), self, owner, chunk)
+
+    def disown(self) -> None:
+        """Close without freeing, for when someone else has freed the pointer."""
+        self.handle.disown()
+
+    def close(self) -> None:
+        self.handle.close()
+
+
+def _name_bitmaps(bitmaps: Sequence[Bitmap]) -> None:
+    """Give each an id of its content and its place, by which its chunks are recognised."""
+    for place, (bitmap, following) in enumerate(pairwise([*bitmaps, None])):
+        if bitmap:
+            # mtmd may merge a video frame with the next one, under the first one's id.
+            merged = b"+" + (following.digest if following else b"") if bitmap.is_video_frame else b""
+            _set_id(bitmap.handle, b"%s%s#%d" % (bitmap.digest, merged, place))
+
+
+def _input_part(part: Text | Bitmap) -> Any:
+    if isinstance(part, Bitmap):
+        return ctypes.pointer(mtmd.mtmd_input_part(None, part.handle.pointer))
+    text = mtmd.mtmd_input_text(part.text, len(part.text), False, part.special)
+    return ctypes.pointer(mtmd.mtmd_input_part(ctypes.pointer(text), None))

@@ -1,0 +1,65 @@
+"""Tries a load in a child process first, because llama.cpp aborts on hundreds of kinds of damaged metadata.
+
+The child reads no weights and uses no GPU. A file that passed is not tried again by this process.
+"""
+
+import functools
+import os
+import struct
+import sys
+from pathlib import Path
+
+from .. import _library
+from .. import llama_cpp as raw
+from .._errors import ModelLoadError
+from .log import logger
+
+_PROGRAM = "llama-rehearsal.exe" if sys.platform == "win32" else "llama-rehearsal"
+_TIMEOUT_SECONDS = 120
+_QUIET = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
+
+
+def rehearse_model(path: str, model: raw.llama_model_params, context: raw.llama_context_params) -> None:
+    overrides = []
+    while model.kv_overrides and model.kv_overrides[len(overrides)].key:
+        overrides.append(bytes(model.kv_overrides[len(overrides)]))
+    settings = struct.pack("?", model.vocab_only) + bytes(context) + b"".join(overrides)
+    _rehearse("model", settings + bytes(raw.llama_model_kv_override()), path, file_identity(path))
+
+
+def rehearse_projector(path: str, image_min_tokens: int, image_max_tokens: int) -> None:
+    _rehearse("projector", struct.pack("ii", image_min_tokens, image_max_tokens), path, file_identity(path))
+
+
+def file_identity(path: str) -> tuple[int, ...]:
+    status = Path(path).stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@functools.lru_cache(maxsize=32)
+def _rehearse(kind: str, settings: bytes, path: str, _identity: tuple[int, ...]) -> None:
+    import subprocess
+
+    folder = _library.library_folder()
+    try:
+        child = subprocess.run(
+            [folder / _PROGRAM, kind, folder],
+            input=settings + os.fsencode(path),
+            capture_output=True,
+            env=os.environ | _QUIET,
+            timeout=_TIMEOUT_SECONDS,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+    except subprocess.TimeoutExpired:
+        raise ModelLoadError(f"llama.cpp hangs on the metadata of {path}. The file is probably damaged.") from None
+    except OSError as error:
+        logger.warning("Loading without a trial in a child process: %s", error)
+        return
+    if not child.stdout:
+        logger.warning("Loading without a trial in a child process, which did not start: %r", child.stderr[-300:])
+    elif child.returncode:
+        reason = child.stderr.decode(errors="replace").strip()[-300:].rpartition("llama.cpp/")[2]
+        raise ModelLoadError(
+            f"Failed to load {kind} from file: {path}. llama.cpp would crash on it "
+            f"({reason or f'exit status {child.returncode}'}). The file is damaged, or an option does not suit it."
+        )

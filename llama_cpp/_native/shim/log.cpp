@@ -1,0 +1,69 @@
+#include "shim.h"
+
+#include "llama.h"
+#include "log.h"
+#include "mtmd-helper.h"
+
+#include <atomic>
+
+namespace {
+
+constexpr size_t max_reason_size = 1500;
+
+std::atomic<ggml_log_callback> sink;
+thread_local std::string errors;
+thread_local std::string line;
+thread_local ggml_log_level line_level = GGML_LOG_LEVEL_INFO;
+
+void finish_line() {
+    std::string text;
+    text.swap(line);
+    text.erase(text.find_last_not_of("\r\n") + 1);
+    if (text.empty()) {
+        return;
+    }
+    // llama.cpp reports a cancellation as a series of errors.
+    const ggml_log_level level = shim::Watch::fired() ? GGML_LOG_LEVEL_DEBUG : line_level;
+    if (level == GGML_LOG_LEVEL_ERROR && errors.size() < max_reason_size) {
+        errors += (errors.empty() ? "" : "; ") + text;
+    }
+    if (const ggml_log_callback callback = sink) {
+        callback(level, text.c_str(), nullptr);
+    }
+}
+
+void collect(ggml_log_level level, const char * text, void *) {
+    try {
+        if (level != GGML_LOG_LEVEL_CONT && level != line_level) {
+            finish_line();
+            line_level = level;
+        }
+        line += text;
+        if (!line.empty() && line.back() == '\n') {
+            finish_line();
+        }
+    } catch (const std::bad_alloc &) {
+        // Destructors log too, so a lost line is better than an exception.
+    }
+}
+
+}  // namespace
+
+std::string shim::logged_errors() {
+    finish_line();
+    return errors;
+}
+
+void shim::forget_logged_errors() noexcept {
+    errors.clear();
+}
+
+SHIM_API int64_t shim_log_route(ggml_log_callback callback) {
+    return shim::guarded([&] {
+        sink = callback;
+        llama_log_set(collect, nullptr);
+        mtmd_helper_log_set(collect, nullptr);
+        // The logger of `common` has no sink, and would start a thread to print.
+        common_log_set_verbosity_thold(-1);
+    });
+}

@@ -1,0 +1,107 @@
+#include "shim.h"
+
+#include "llama-model.h"
+#include "llama.h"
+
+#include <limits>
+
+using shim::require;
+
+namespace {
+
+const llama_vocab * tokenizer_of(const llama_model * model) {
+    const llama_vocab * vocab = llama_model_get_vocab(model);
+    require(llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE, shim::failed, "This model has no tokenizer.");
+    return vocab;
+}
+
+// llama.cpp asserts that each token it is told to add exists.
+void check_added_tokens(const llama_vocab * vocab) {
+    const bool wordpiece = llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_WPM;
+    const bool adds_first = wordpiece || llama_vocab_get_add_bos(vocab);
+    const bool adds_last = wordpiece || llama_vocab_get_add_eos(vocab);
+    const llama_token last = wordpiece ? llama_vocab_sep(vocab) : llama_vocab_eos(vocab);
+    require(!(adds_first && llama_vocab_bos(vocab) < 0) && !(adds_last && last < 0), shim::failed,
+            "The model asks for a BOS or EOS token that its vocabulary lacks. Pass add_bos=False.");
+}
+
+}  // namespace
+
+SHIM_API int64_t shim_model_load(llama_model ** out, const char * path, const llama_model_params * given,
+                                 const int32_t * flag, bool on_main_thread) {
+    return shim::guarded([&] {
+        shim::Watch watch(flag, on_main_thread);
+        llama_model_params params = *given;
+        params.progress_callback_user_data = const_cast<llama_model_params *>(given);
+        params.progress_callback = [](float progress, void * data) {
+            const auto * user = static_cast<const llama_model_params *>(data);
+            return !shim::Watch::fired() &&
+                   (!user->progress_callback || user->progress_callback(progress, user->progress_callback_user_data));
+        };
+        if (!(*out = llama_model_load_from_file(path, params))) {
+            shim::Watch::fail();
+        }
+    });
+}
+
+// The rows of a learned position table, or 0 without one. A position beyond them aborts.
+SHIM_API int64_t shim_model_learned_positions(const llama_model * model) {
+    return model->pos_embd ? model->pos_embd->ne[1] : 0;
+}
+
+// How many scores rank pooling yields, or 0 if the model has no head for it.
+SHIM_API int64_t shim_model_rank_scores(const llama_model * model) {
+    return model->cls || model->cls_out ? llama_model_n_cls_out(model) : 0;
+}
+
+// Returns the count of tokens, which were stored only if it is at most `capacity`.
+SHIM_API int64_t shim_tokenize(const llama_model * model, const char * text, int64_t size, llama_token * out,
+                               int32_t capacity, bool add_special, bool parse_special) {
+    return shim::guarded([&]() -> int64_t {
+        const llama_vocab * vocab = tokenizer_of(model);
+        require(size < std::numeric_limits<int32_t>::max() / 4, shim::invalid_argument,
+                "The text is too long to tokenize at once. Split it.");
+        if (add_special) {
+            check_added_tokens(vocab);
+        }
+        return std::abs(int64_t(llama_tokenize(vocab, text, size, out, capacity, add_special, parse_special)));
+    });
+}
+
+SHIM_API int64_t shim_pieces(const llama_model * model, const llama_token * tokens, int64_t count, bool special) {
+    return shim::guarded([&] {
+        const llama_vocab * vocab = tokenizer_of(model);
+        std::string text, piece(64, '\0');
+        for (int64_t i = 0; i < count; i++) {
+            require(tokens[i] >= 0 && tokens[i] < llama_vocab_n_tokens(vocab), shim::invalid_token,
+                    "A token id is outside the vocabulary.");
+            int32_t size;
+            while ((size = llama_token_to_piece(vocab, tokens[i], piece.data(), piece.size(), 0, special)) < 0) {
+                piece.resize(-size);
+            }
+            text.append(piece, 0, size);
+        }
+        return shim::return_text(std::move(text));
+    });
+}
+
+SHIM_API int64_t shim_end_tokens(const llama_model * model) {
+    return shim::guarded([&] {
+        const llama_vocab * vocab = llama_model_get_vocab(model);
+        std::string packed;
+        for (llama_token token = 0; token < llama_vocab_n_tokens(vocab); token++) {
+            if (llama_vocab_is_eog(vocab, token)) {
+                packed.append(reinterpret_cast<const char *>(&token), sizeof token);
+            }
+        }
+        return shim::return_text(std::move(packed));
+    });
+}
+
+SHIM_API int64_t shim_lora_load(llama_adapter_lora ** out, llama_model * model, const char * path) {
+    return shim::guarded([&] {
+        if (!(*out = llama_adapter_lora_init(model, path))) {
+            shim::Watch::fail();
+        }
+    });
+}

@@ -1,0 +1,64 @@
+// Where a model's layers go: devices, remote workers, and fitting to free memory.
+#include "shim.h"
+
+#include "common.h"
+#include "fit.h"
+#include "ggml-backend.h"
+#include "llama.h"
+
+#include <mutex>
+#include <vector>
+
+using shim::require;
+
+SHIM_API int64_t shim_cpu_buffer_type(ggml_backend_buffer_type_t * out) {
+    *out = ggml_backend_cpu_buffer_type();
+    return 0;
+}
+
+// The pattern for the expert weights of one layer, or of all layers if `layer` is negative.
+SHIM_API int64_t shim_expert_pattern(int32_t layer) {
+    return shim::guarded([&] {
+        return shim::return_text((layer < 0 ? "" : "blk\\." + std::to_string(layer)) + LLM_FFN_EXPS_REGEX);
+    });
+}
+
+// Appends the devices of one RPC worker, or the local GPUs if `endpoint` is null. Returns how many.
+SHIM_API int64_t shim_list_devices(const char * endpoint, ggml_backend_dev_t * out, int64_t capacity) {
+    return shim::guarded([&] {
+        std::vector<ggml_backend_dev_t> found;
+        if (endpoint) {
+            ggml_backend_reg_t rpc = ggml_backend_reg_by_name("RPC");
+            require(rpc, shim::failed, "this build has no RPC backend; reinstall with CMAKE_ARGS=-DGGML_RPC=on");
+            const auto connect = reinterpret_cast<ggml_backend_reg_t (*)(const char *)>(
+                ggml_backend_reg_get_proc_address(rpc, "ggml_backend_rpc_add_server"));
+            ggml_backend_reg_t worker = connect(endpoint);
+            require(worker, shim::failed, "no RPC worker answers there");
+            for (size_t i = 0; i < ggml_backend_reg_dev_count(worker); i++) {
+                found.push_back(ggml_backend_reg_dev_get(worker, i));
+            }
+        } else {
+            for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
+                if (ggml_backend_dev_type(ggml_backend_dev_get(i)) == GGML_BACKEND_DEVICE_TYPE_GPU) {
+                    found.push_back(ggml_backend_dev_get(i));
+                }
+            }
+        }
+        require(int64_t(found.size()) <= capacity, shim::failed, "there are more devices than llama.cpp supports");
+        std::copy(found.begin(), found.end(), out);
+        return int64_t(found.size());
+    });
+}
+
+// Changes the parameters to fit free device memory less `margin` bytes a device. Returns 0 if nothing fits.
+SHIM_API int64_t shim_fit(const char * path, llama_model_params * model, llama_context_params * context, float * split,
+                          llama_model_tensor_buft_override * overrides, int64_t margin) {
+    return shim::guarded([&]() -> int64_t {
+        static std::mutex swaps_the_logger;
+        const std::lock_guard<std::mutex> lock(swaps_the_logger);
+        std::vector<size_t> margins(llama_max_devices(), margin);
+        constexpr uint32_t least_context = 4096;
+        return common_fit_params({path}, model, context, split, overrides, margins.data(), least_context, nullptr,
+                                 GGML_LOG_LEVEL_ERROR) == COMMON_PARAMS_FIT_STATUS_SUCCESS;
+    });
+}

@@ -1,0 +1,90 @@
+#include "shim.h"
+
+#include "mtmd-helper.h"
+#include "mtmd.h"
+
+#include <algorithm>
+#include <cstring>
+
+using shim::require;
+
+namespace {
+
+// mtmd has no abort hook, but ggml's scheduler stops when its observer says so. Pause at each attention block.
+bool keep_encoding(ggml_tensor * node, bool asking_whether_to_pause, void *) {
+    if (asking_whether_to_pause) {
+        return node->op == GGML_OP_FLASH_ATTN_EXT || node->op == GGML_OP_SOFT_MAX;
+    }
+    return !shim::Watch::fired();
+}
+
+}  // namespace
+
+SHIM_API int64_t shim_projector_load(mtmd_context ** out, const char * path, const llama_model * model,
+                                     const mtmd_context_params * given, const int32_t * flag, bool on_main_thread) {
+    return shim::guarded([&] {
+        shim::Watch watch(flag, on_main_thread);
+        mtmd_context_params params = *given;
+        params.progress_callback = [](float, void *) { return !shim::Watch::fired(); };
+        params.cb_eval = keep_encoding;
+        if (!(*out = mtmd_init_from_file(path, model, params))) {
+            shim::Watch::fail();
+        }
+    });
+}
+
+SHIM_API int64_t shim_bitmap_from_rgb(mtmd_bitmap ** out, uint32_t width, uint32_t height, const unsigned char * rgb) {
+    return shim::guarded([&] { *out = mtmd_bitmap_init(width, height, rgb); });
+}
+
+SHIM_API int64_t shim_bitmap_from_samples(mtmd_bitmap ** out, const float * samples, int64_t count) {
+    return shim::guarded([&] { *out = mtmd_bitmap_init_from_audio(count, samples); });
+}
+
+SHIM_API int64_t shim_bitmap_set_id(mtmd_bitmap * bitmap, const char * id) {
+    return shim::guarded([&] { mtmd_bitmap_set_id(bitmap, id); });
+}
+
+SHIM_API int64_t shim_chunks_create(mtmd_input_chunks ** out, const mtmd_context * projector,
+                                    const mtmd_input_part * const * parts, int64_t n_parts, bool add_special) {
+    return shim::guarded([&] {
+        for (int64_t i = 0; i < n_parts; i++) {
+            const mtmd_bitmap * bitmap = parts[i]->bitmap;
+            require(!bitmap || !mtmd_bitmap_is_audio(bitmap) || mtmd_bitmap_get_nx(bitmap) > 1, shim::failed,
+                    "the sound is too short");
+        }
+        *out = mtmd_input_chunks_init();
+        if (mtmd_tokenize_from_parts(projector, *out, parts, n_parts, add_special) != 0) {
+            shim::Watch::fail();
+        }
+    });
+}
+
+SHIM_API int64_t shim_chunk_encode(mtmd_context * projector, const mtmd_input_chunk * chunk, float * out,
+                                   int64_t n_floats, const int32_t * flag, bool on_main_thread) {
+    return shim::guarded([&] {
+        shim::Watch watch(flag, on_main_thread);
+        // A stopped encoder reports success over unfinished output.
+        if (mtmd_encode_chunk(projector, chunk) != 0 || shim::Watch::fired()) {
+            shim::Watch::fail();
+        }
+        std::memcpy(out, mtmd_get_output_embd(projector), n_floats * sizeof(float));
+    });
+}
+
+SHIM_API int64_t shim_chunk_decode(mtmd_context * projector, llama_context * context, const mtmd_input_chunk * chunk,
+                                   float * embeddings, llama_seq_id sequence, llama_pos position, const int32_t * flag,
+                                   bool on_main_thread) {
+    return shim::guarded([&] {
+        // Non-causal attention aborts on a batch that is larger than n_ubatch.
+        const int32_t slice = mtmd_decode_use_non_causal(projector, chunk) ? llama_n_ubatch(context) : llama_n_batch(context);
+        shim::Watch watch(flag, on_main_thread);
+        llama_pos end;
+        const int32_t result = mtmd_helper_decode_image_chunk(projector, context, chunk, embeddings, position, sequence,
+                                                              slice, &end, nullptr, nullptr);
+        require(result != 1, shim::no_room, "The context is full.");
+        if (result != 0) {
+            shim::Watch::fail();
+        }
+    });
+}

@@ -1,0 +1,85 @@
+// Loads a file's metadata and builds its graph without weights, in a process that may die. See rehearsal.py.
+#include "llama.h"
+#include "mtmd.h"
+
+#include <cstdio>
+#include <iostream>
+#include <iterator>
+#include <string>
+#include <vector>
+
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#else
+#include <sys/resource.h>
+#endif
+
+namespace {
+
+template <class Value> Value read() {
+    Value value{};
+    std::cin.read(reinterpret_cast<char *>(&value), sizeof value);
+    return value;
+}
+
+std::string read_path() {
+    return {std::istreambuf_iterator<char>(std::cin), {}};
+}
+
+void rehearse_model() {
+    auto model_params = llama_model_default_params();
+    model_params.vocab_only = read<bool>();
+    const auto context_params = read<llama_context_params>();
+    std::vector<llama_model_kv_override> overrides;
+    do {
+        overrides.push_back(read<llama_model_kv_override>());
+    } while (overrides.back().key[0]);
+
+    ggml_backend_dev_t no_devices[] = {nullptr};
+    model_params.devices = no_devices;
+    model_params.kv_overrides = overrides.data();
+    model_params.no_alloc = true;
+    model_params.load_mode = LLAMA_LOAD_MODE_NONE;
+    if (llama_model * model = llama_model_load_from_file(read_path().c_str(), model_params)) {
+        llama_init_from_model(model, context_params);
+    }
+}
+
+void rehearse_projector() {
+    auto params = mtmd_context_params_default();
+    params.use_gpu = false;
+    params.image_min_tokens = read<int32_t>();
+    params.image_max_tokens = read<int32_t>();
+    mtmd_get_memory_usage(read_path().c_str(), params);
+}
+
+}  // namespace
+
+int main(int argc, char ** argv) {
+    if (argc != 3) {
+        return 2;
+    }
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY);
+#else
+    const rlimit no_core = {0, 0};
+    setrlimit(RLIMIT_CORE, &no_core);
+#endif
+    const auto silence = [](ggml_log_level, const char *, void *) {};
+    llama_log_set(silence, nullptr);
+    mtmd_log_set(silence, nullptr);
+    ggml_set_abort_callback([](const char * message) { std::fputs(message, stderr); });
+    if (ggml_backend_reg_count() == 0) {
+        ggml_backend_load_all_from_path(argv[2]);
+    }
+    llama_backend_init();
+    std::puts("started");
+    std::fflush(stdout);
+    try {
+        std::string(argv[1]) == "model" ? rehearse_model() : rehearse_projector();
+    } catch (const std::exception &) {
+        // The real load fails the same way, and reports it.
+    }
+    std::_Exit(0);
+}

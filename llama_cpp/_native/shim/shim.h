@@ -1,0 +1,87 @@
+// What every part of the shim shares. The Python side of these conventions is bridge.py.
+#pragma once
+
+#include <cstdint>
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#ifdef _WIN32
+#define SHIM_API extern "C" __declspec(dllexport)
+#else
+#define SHIM_API extern "C" __attribute__((visibility("default")))
+#endif
+
+namespace shim {
+
+enum Status : int64_t {
+    failed = -1,
+    invalid_argument = -2,
+    out_of_memory = -3,
+    invalid_token = -4,
+    bad_grammar = -5,
+    interrupted = -6,
+    no_room = -7,
+};
+
+struct Failure : std::runtime_error {
+    Status status;
+    Failure(Status status, const std::string & message) : std::runtime_error(message), status(status) {}
+};
+
+inline void require(bool condition, Status status, const char * message) {
+    if (!condition) {
+        throw Failure(status, message);
+    }
+}
+
+// The errors that llama.cpp logged on this thread during the current guarded call.
+std::string logged_errors();
+void forget_logged_errors() noexcept;
+
+Status record_failure(Status status, const char * message) noexcept;
+
+// Keeps `text` for bridge.take_text() on this thread, and returns its length.
+int64_t return_text(std::string text);
+
+// The body of every exported function: its result (0 if it has none), or a Status if it throws.
+template <class Body> int64_t guarded(Body && body) {
+    forget_logged_errors();
+    try {
+        if constexpr (std::is_void_v<decltype(body())>) {
+            body();
+            return 0;
+        } else {
+            return body();
+        }
+    } catch (const Failure & failure) {
+        return record_failure(failure.status, failure.what());
+    } catch (const std::bad_alloc &) {
+        return record_failure(out_of_memory, "out of memory");
+    } catch (const std::exception & error) {
+        return record_failure(failed, error.what());
+    }
+}
+
+// While one lives, its thread's native work stops when `*flag` is set or, on the main thread, at Ctrl-C.
+// The signal is held back and raised again by the destructor, so no Python callback can swallow it.
+class Watch {
+  public:
+    Watch(const volatile int32_t * flag, bool on_main_thread);
+    ~Watch();
+    Watch(const Watch &) = delete;
+
+    // Whether the work of this thread should stop.
+    static bool fired();
+
+    // For a call of llama.cpp that reported failure: throws `interrupted`, or `failed` with what it logged.
+    [[noreturn]] static void fail();
+
+  private:
+    const volatile int32_t * flag;
+    bool holds_signal = false;
+    Watch * outer;
+};
+
+}  // namespace shim
