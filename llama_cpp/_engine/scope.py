@@ -1,6 +1,5 @@
-"""The scope of one call by the user: when it began, and whether its caller still wants it."""
+"""The scope of one call by the user: whether its caller still wants it."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +11,6 @@ class Scope:
     """Reaches a request through chat handlers and patched methods, which pass on no argument of ours."""
 
     def __init__(self) -> None:
-        self.began = time.perf_counter_ns()
         self.cancelled = False
         self.on_cancel: set[Callable[[], None]] = set()
 

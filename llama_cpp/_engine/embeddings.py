@@ -1,0 +1,114 @@
+"""Embedding many token lists, packed into batches."""
+
+from collections.abc import Iterator
+from collections.abc import Sequence as Listing
+
+import numpy as np
+
+from .. import llama_cpp as raw
+from .._errors import ContextLengthError, EngineError, InvalidArgumentError
+from .._native.bridge import Interrupted
+from .._native.context import Floats, Span
+from .._native.log import logger
+from .engine import Engine
+
+# Attention spans the whole batch, so on a CPU small batches are the faster ones.
+_CPU_BATCH_TOKENS = 256
+
+
+def longest_input(engine: Engine) -> tuple[int, str]:
+    """How many tokens one text may have, and the setting that says so."""
+    context = engine.context
+    bounds = [(context.n_batch, "n_batch"), (context.n_ctx, "n_ctx")]
+    may_split = context.pooling_type in (raw.LLAMA_POOLING_TYPE_NONE, raw.LLAMA_POOLING_TYPE_LAST)
+    if not (context.has_memory and context.is_causal and may_split):
+        bounds.append((context.n_ubatch, "n_ubatch"))
+    if engine.model.learned_positions:
+        bounds.insert(0, (engine.model.learned_positions, "the model's trained length"))
+    return min(bounds, key=lambda bound: bound[0])
+
+
+def fit_inputs(engine: Engine, inputs: list[list[int]], truncate: bool) -> list[list[int]]:
+    """Cut over-long inputs, keeping the separator that closes them."""
+    limit, setting = longest_input(engine)
+    model = engine.model
+    if not all(inputs):
+        raise InvalidArgumentError(f"Input {inputs.index([])} is empty, and this model adds no token of its own.")
+    too_long = [tokens for tokens in inputs if len(tokens) > limit]
+    if too_long and not truncate:
+        raise ContextLengthError(f"Requested tokens ({len(too_long[0])}) exceed batch size of {limit} ({setting}).")
+    if too_long:
+        logger.warning("%d of %d inputs were cut to %d tokens (%s).", len(too_long), len(inputs), limit, setting)
+    return [
+        [*tokens[: limit - 1], tokens[-1]]
+        if len(tokens) > limit and tokens[-1] in (model.sep, model.eos)
+        else tokens[:limit]
+        for tokens in inputs
+    ]
+
+
+def check_embeds(engine: Engine) -> None:
+    engine.check_callable()
+    if not engine.context.params.embeddings:
+        raise EngineError("Llama model must be created with embedding=True to call this method")
+    if engine.model.vocab_only:
+        raise EngineError("This model was loaded with vocab_only=True, so it can only tokenize.")
+    if engine.model.has_encoder and engine.context.has_memory:
+        raise EngineError("Embeddings of encoder-decoder models are not supported. Convert the encoder alone.")
+
+
+def embed(engine: Engine, inputs: list[list[int]]) -> list[Floats]:
+    """For each input a vector or, without pooling, a row for each token."""
+    scope, context = engine.begin_call(), engine.context
+    results: dict[int, Floats] = {}
+    offloaded = engine.model.params.n_gpu_layers and raw.llama_supports_gpu_offload()
+    target = min(longest_input(engine)[0], context.n_batch if offloaded else _CPU_BATCH_TOKENS)
+    for pack in _packs([len(tokens) for tokens in inputs], target, context.n_seq_max):
+        spans = [Span(seq, 0, np.array(inputs[i], np.intc), len(inputs[i])) for seq, i in enumerate(pack)]
+        rows = None
+        while rows is None:
+            with engine.exclusive():
+                context.cancel.clear()
+                try:
+                    scope.on_cancel.add(context.cancel.set)
+                    engine.check_open()
+                    scope.raise_if_cancelled()
+                    rows = _evaluate(engine, spans)
+                finally:
+                    scope.on_cancel.discard(context.cancel.set)
+        results.update(zip(pack, rows, strict=True))
+    return [results[index] for index in range(len(inputs))]
+
+
+def _evaluate(engine: Engine, spans: list[Span]) -> list[Floats] | None:
+    context = engine.context
+    if context.has_memory:
+        engine.vacate()
+    engine.runner.use_adapters(engine.adapters.mix())
+    context.output_embeddings(True)
+    try:
+        context.decode(spans)
+        if context.pooling_type != raw.LLAMA_POOLING_TYPE_NONE:
+            return list(context.embeddings(len(spans)))
+        ends = np.cumsum([len(span.tokens) for span in spans])
+        return np.split(context.embeddings(int(ends[-1])), ends[:-1])
+    except Interrupted:
+        return None
+    finally:
+        if context.has_memory:
+            for span in spans:
+                context.truncate(span.sequence, 0)
+
+
+def _packs(lengths: Listing[int], target: int, most_inputs: int) -> Iterator[list[int]]:
+    """Indices of inputs, grouped by similar length into batches of at most `target` tokens, or of one input."""
+    pack: list[int] = []
+    total = 0
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if pack and (total + lengths[index] > target or len(pack) == most_inputs):
+            yield pack
+            pack, total = [], 0
+        pack.append(index)
+        total += lengths[index]
+    if pack:
+        yield pack

@@ -1,0 +1,234 @@
+"""Lets any number of threads share one model. There is no worker: whoever waits for a token runs the next step."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Sequence as Listing
+from queue import Empty
+
+import numpy as np
+
+from .._errors import EngineError, InvalidArgumentError
+from .._native.context import Context
+from .._native.handle import closed_error
+from .._native.projector import Bitmap, Projector, Text
+from .adapters import Adapters, AdapterShelf
+from .prompt import MediaSpan, Prompt
+from .request import Request
+from .runner import Runner
+from .scheduler import PATIENCE_SECONDS
+from .scope import Scope, current_scope
+
+
+class Engine:
+    def __init__(self, context: Context, n_parallel: int = 1, logits_all: bool = False) -> None:
+        self.context, self.model, self.n_parallel = context, context.model, n_parallel
+        self.runner = Runner(context, n_parallel, logits_all)
+        self.scheduler = self.runner.scheduler
+        self.sequence = self.scheduler.sequences[0]
+        self.adapters = AdapterShelf(self.model)
+        self._lock = threading.RLock()
+        self._turnstile = threading.Lock()
+        self._lock_owner: int | None = None
+        self._untidy = self._stopped = False
+        self._scopes: set[weakref.ref[Scope]] = set()
+
+    @property
+    def closed(self) -> bool:
+        return self._stopped or self.context.handle.closed
+
+    def media_prompt(self, projector: Projector, parts: Listing[Text | Bitmap], add_special: bool) -> Prompt:
+        return Prompt.with_media(projector, parts, add_special)
+
+    def begin_call(self) -> Scope:
+        self.check_callable()
+        return self.watch(current_scope())
+
+    def watch(self, scope: Scope) -> Scope:
+        """Let `abort` and `close` reach the scope."""
+        self._scopes.add(weakref.ref(scope, self._scopes.discard))
+        return scope
+
+    def check_callable(self) -> None:
+        self.check_open()
+        if self._lock_owner == threading.get_ident():
+            raise EngineError("A callback cannot run or change the model that is calling it. Use another instance.")
+
+    def check_generates(self) -> None:
+        if self.model.vocab_only:
+            raise EngineError("This model was loaded with vocab_only=True, so it can only tokenize.")
+        if not (self.context.has_memory and self.context.is_causal) or self.model.has_encoder:
+            raise EngineError("This is an embedding or encoder model, and cannot generate text. Use embed().")
+
+    def new_request(self, prompt: Prompt, scope: Scope, adapters: Adapters) -> Request:
+        """The request owns the prompt from here on, and must be passed to `run`."""
+        self.check_callable()
+        self.check_generates()
+        if not prompt:
+            raise InvalidArgumentError("The prompt is empty. Give at least one token.")
+        spans = list(prompt.media) or self._spans_in_memory(prompt)
+        for start, end in zip((0, *(s.end for s in spans)), (*(s.start for s in spans), len(prompt)), strict=True):
+            self.model.checked_tokens(prompt[start:end])
+        if len(prompt) > self.runner.capacity:
+            raise self.runner.context_full(len(prompt))
+        return Request(prompt, spans, self.runner.capacity, adapters, scope)
+
+    def run(
+        self, request: Request, prepare: Callable[[], None] = lambda: None
+    ) -> Generator[int, Iterable[int] | None, None]:
+        """The request's tokens, after `prepare` has equipped it. Tokens sent in join its sequence."""
+        stop = _stopper(self, request)
+        try:
+            prepare()
+            request.scope.on_cancel.add(stop)
+            self.scheduler.waiting.append(request)
+            while (token := self._next_token(request)) is not None:
+                if (sent := (yield token)) is not None:
+                    self._insert(request, sent)
+        finally:
+            request.scope.on_cancel.discard(stop)
+            request.end("abort")
+            request.take_error()
+            if request in self.scheduler.requests():
+                self.interrupt_if_unwanted()
+                self._untidy = True
+                self._try_locked(None)
+            else:
+                request.release()
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Run between two steps."""
+        self.check_callable()
+        try:
+            with self._turnstile, self._lock:
+                try:
+                    self._lock_owner = threading.get_ident()
+                    self.check_open()
+                    yield
+                finally:
+                    self._lock_owner = None
+        finally:
+            self._try_locked(None)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise closed_error("model")
+
+    def vacate(self, *, keep_sequence_zero: bool = False) -> None:
+        """Within `exclusive`: swap out every running request, and empty the sequences."""
+        for sequence in self.scheduler.sequences[keep_sequence_zero:]:
+            self.runner.suspend(sequence)
+            self.runner.memory.clear(sequence)
+
+    def abort(self) -> None:
+        for reference in tuple(self._scopes):
+            if scope := reference():
+                scope.cancel()
+
+    def interrupt_if_unwanted(self) -> None:
+        in_flight = self.runner.in_flight
+        if in_flight and all(request.ended for request in in_flight):
+            self.context.cancel.set()
+
+    def stop(self) -> None:
+        """Make the calls in flight, and all later ones, raise."""
+        self._stopped = True
+        self.abort()
+
+    def close(self) -> None:
+        self.stop()
+        self.model.close()
+        self._untidy = True
+        self._try_locked(None)
+
+    def _next_token(self, request: Request) -> int | None:
+        self.check_callable()
+        request.thread = threading.get_ident()
+        try:
+            request.wanted = True
+            while not request.output and not request.ended:
+                request.standing_by = True
+                if not self._try_locked(request):
+                    with contextlib.suppress(Empty):
+                        request.wakeups.get(timeout=PATIENCE_SECONDS / 2)
+                self.check_open()
+        finally:
+            request.paused_at, request.wanted = time.monotonic(), False
+        if request.scope.cancelled:
+            self.check_open()
+            request.report.finish = "abort"
+        elif request.output:
+            return request.output.popleft()
+        elif request.error:
+            raise request.take_error() or EngineError()
+        return None
+
+    def _try_locked(self, caller: Request | None) -> bool:
+        """Run a step for `caller`, and retire ended requests, unless someone else is at it. True if a step ran.
+
+        It never waits, because the cycle collector may get here from anywhere, by finalizing a stream.
+        """
+        progressed = False
+        while (caller or self._untidy) and self._lock_owner != threading.get_ident() and not self._turnstile.locked():
+            try:
+                if not self._lock.acquire(blocking=False):
+                    return progressed
+                try:
+                    self._lock_owner = threading.get_ident()
+                    if caller:
+                        caller.standing_by = False
+                        if self._untidy:
+                            self._tidy()
+                        progressed = self.runner.step(caller)
+                finally:
+                    try:
+                        self._tidy()
+                    finally:
+                        self._lock_owner = None
+            finally:
+                # An interrupt may come right after acquire(), so release on every path.
+                with contextlib.suppress(RuntimeError):
+                    self._lock.release()
+            caller = None
+        for request in self.scheduler.requests():
+            if request.standing_by and request.wanted and not request.output:
+                request.wake()
+                break
+        return progressed
+
+    def _tidy(self) -> None:
+        self._untidy = False
+        closed = self.closed
+        ended = [request for request in self.scheduler.requests() if request.ended or closed]
+        for request in ended:
+            request.release()
+            self.scheduler.retire(request, time.monotonic())
+        if ended and (next_up := next((request for request in tuple(self.scheduler.waiting) if request.wanted), None)):
+            next_up.standing_by = True
+        if closed:
+            self.runner.encoder_cache.clear()
+            self.runner.drop_scores()
+            for sequence in self.scheduler.sequences:
+                sequence.forget_from(0)
+
+    def _insert(self, request: Request, tokens: Iterable[int]) -> None:
+        ids = self.model.checked_tokens(tokens)
+        if request.n + len(ids) > self.runner.capacity:
+            raise self.runner.context_full(request.n + len(ids))
+        request.extend(ids.tolist())
+
+    def _spans_in_memory(self, prompt: Prompt) -> list[MediaSpan]:
+        """The media of sequence 0 that a program has copied from `input_ids` into its prompt."""
+        ids = self.sequence.ids
+        return [s for s in tuple(self.sequence.spans) if np.array_equal(ids[s.start : s.end], prompt[s.start : s.end])]
+
+
+def _stopper(engine: Engine, request: Request) -> Callable[[], None]:
+    def stop() -> None:
+        request.wake()
+        engine.interrupt_if_unwanted()
+
+    return stop

@@ -1,0 +1,114 @@
+"""Keeps the context's memory in step with the sequences: prefix reuse, checkpoints and swapping."""
+
+from .._errors import EngineError
+from .._limits import limits
+from .._native.context import Context
+from .request import Request, Swapped
+from .sequence import Sequence
+
+_MAX_CHECKPOINTS = 8
+_CHECKPOINT_INTERVAL = 4096
+# Templates often rewrite the last few tokens of a prompt, such as an opening think tag, in the next turn.
+_CHECKPOINT_MARGIN = 4
+
+
+class Memory:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._model = model = context.model
+        self.shares_cells = not model.is_recurrent and not model.n_swa
+        self.needs_checkpoints = model.is_recurrent or bool(model.n_swa and not context.params.swa_full)
+
+    def clear(self, sequence: Sequence) -> None:
+        sequence.move_to(0)
+        sequence.needs_trim = True
+        self._context.truncate(sequence.index, 0)
+        sequence.forget_from(0)
+
+    def rewind(self, sequence: Sequence, n: int) -> None:
+        """Make memory end at cell `n` or, if it cannot, at the nearest cell before it."""
+        # Programs also edit memory through the raw API, so ask it what it holds.
+        held = self._context.positions(sequence.index)
+        if not sequence.filled_by_user or not held:
+            n = min(n, sequence.cells_below(held.stop))
+        n = sequence.whole(n)
+        end = sequence.position(n)
+        sequence.needs_trim = True
+        sequence.move_to(n)
+        if n and (held.stop > end or sequence.decode_failed) and not self._cut(sequence, held, end):
+            n = self._restore_checkpoint(sequence, n)
+        if n:
+            sequence.forget_from(n)
+        else:
+            self.clear(sequence)
+
+    def prepare(self, request: Request, sequence: Sequence, donor: Sequence | None) -> None:
+        """Give the sequence as much of the request's tokens as is already computed."""
+        if request.swapped:
+            self._swap_in(request, request.swapped, sequence)
+        elif donor:
+            self._borrow(sequence, donor, request)
+        elif request.keeps_adapters and request.report.cached_tokens is None:
+            sequence.adapters = request.adapters.tag  # `eval` goes on from a loaded state, whichever adapters made it
+        shared = sequence.shared_with(request)
+        has_logits = shared == sequence.n and sequence.logits is not None
+        self.rewind(sequence, shared if shared < request.n or has_logits else shared - 1)
+        sequence.adapters = request.adapters.tag
+        if request.report.cached_tokens is None:
+            request.report.cached_tokens = sequence.n
+            if self.needs_checkpoints and request.picker:
+                # Where this prompt left the last one is where the next is likely to leave it too.
+                due = {shared, request.n - _CHECKPOINT_MARGIN, *range(0, request.n, _CHECKPOINT_INTERVAL)}
+                inside_media = {cell for cell in due for span in request.spans if span.start < cell <= span.end}
+                request.checkpoints_due = sorted(cell for cell in due - inside_media if cell > 0)
+
+    def checkpoint_if_due(self, request: Request, sequence: Sequence) -> None:
+        checkpoints = sequence.checkpoints
+        if sequence.n in request.checkpoints_due and sequence.n not in checkpoints:
+            state = checkpoints[sequence.n] = self._context.read_state(sequence.index, partial=True)
+            while len(checkpoints) > min(_MAX_CHECKPOINTS, limits.checkpoint_bytes // len(state)):
+                # The earliest usually ends a system prompt, so the second goes first.
+                del checkpoints[sorted(checkpoints)[:2][-1]]
+
+    def swap_out(self, request: Request, sequence: Sequence) -> None:
+        self.rewind(sequence, sequence.n)
+        if sequence.n and self._context.state_size(sequence.index) <= limits.swap_bytes:
+            request.swapped = Swapped(self._context.read_state(sequence.index), sequence.n, sequence.logits)
+
+    def _swap_in(self, request: Request, swapped: Swapped, sequence: Sequence) -> None:
+        request.swapped = None
+        if sequence.shared_with(request) == swapped.n == sequence.n:
+            return
+        self.clear(sequence)
+        try:
+            self._context.write_state(sequence.index, swapped.state)
+        except EngineError:
+            self.clear(sequence)  # no room for it: the request resumes from its tokens
+        else:
+            sequence.take_over(request.ids[: swapped.n], request.spans, request.adapters.tag)
+            sequence.logits = swapped.logits
+
+    def _borrow(self, sequence: Sequence, donor: Sequence, request: Request) -> None:
+        n = donor.shared_with(request)
+        self.clear(sequence)
+        self._context.share(donor.index, sequence.index, donor.position(n))
+        sequence.take_over(donor.ids[:n], donor.spans, donor.adapters)
+        sequence.logits = donor.logits if n == donor.n else None
+
+    def _cut(self, sequence: Sequence, held: range, end: int) -> bool:
+        if self._model.is_recurrent and sequence.decode_failed:
+            return False  # the state is half updated
+        if self._model.n_swa and held.start > max(end - self._model.n_swa, 0):
+            return False  # the window before `end` has been overwritten
+        return self._context.truncate(sequence.index, end)
+
+    def _restore_checkpoint(self, sequence: Sequence, n: int) -> int:
+        cells = max((cells for cells in sequence.checkpoints if cells <= n), default=0)
+        if not cells:
+            return 0
+        sequence.decode_failed = True
+        try:
+            self._context.write_state(sequence.index, sequence.checkpoints[cells], partial=True)
+        except EngineError:
+            return 0
+        return cells if self._context.truncate(sequence.index, sequence.position(cells)) else 0

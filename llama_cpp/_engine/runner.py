@@ -1,0 +1,260 @@
+"""One step of the generation loop: place requests, evaluate a batch, pick tokens.
+
+A step may be cut short anywhere by a KeyboardInterrupt. The next one then finds each sequence marked for trimming,
+or behind its request, and catches up.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from .. import llama_cpp as raw
+from .._errors import ContextFullError, EngineError, InvalidArgumentError
+from .._native.bridge import Interrupted, NoRoom
+from .._native.context import Context, Floats, Ids, Span
+from .adapters import Adapters
+from .drafts import NO_DRAFT
+from .encoder_cache import EncoderCache
+from .logprobs import score
+from .memory import Memory
+from .request import Request
+from .scheduler import Scheduler
+from .sequence import Sequence
+
+_ROWS_AT_ONCE = 64
+_MOST_REQUESTS_WITH_DRAFTS = 4
+
+
+class Runner:
+    def __init__(self, context: Context, n_parallel: int, logits_all: bool) -> None:
+        self.context, self.logits_all = context, logits_all
+        self.capacity = min(context.n_ctx, context.model.learned_positions or context.n_ctx)
+        self.memory = Memory(context)
+        self.scheduler = Scheduler(n_parallel, context.n_ctx, context.n_batch, shares_cells=self.memory.shares_cells)
+        self.encoder_cache = EncoderCache()
+        self.in_flight: list[Request] = []
+        self._adapters: Adapters | None = Adapters()
+
+    @cached_property
+    def scores(self) -> Floats:
+        """With `logits_all`, row i holds the logits that follow cell i of sequence 0."""
+        rows = self.context.n_ctx if self.logits_all else self.context.n_batch
+        return np.zeros((rows, self.context.model.n_vocab), np.single)
+
+    def keep_all_logits(self, wanted: bool) -> None:
+        if wanted != self.logits_all:
+            self.logits_all = wanted
+            self.drop_scores()
+
+    def drop_scores(self) -> None:
+        vars(self).pop("scores", None)
+
+    def step(self, caller: Request) -> bool:
+        """Returns whether anything was done."""
+        scheduler = self.scheduler
+        while scheduler.waiting and (placement := scheduler.next_placement(caller, time.monotonic())):
+            self.suspend(placement.sequence)
+            self.memory.prepare(*placement)
+            scheduler.place(placement.request, placement.sequence)
+        alone = len(scheduler.sequences) == 1
+        for request in tuple(scheduler.running):
+            if request is caller or not alone:
+                self._settle(request)
+        if caller.output or caller.ended:
+            return True
+        for request in scheduler.running:
+            if request.active:
+                self._align(request)
+        plan = scheduler.plan(caller)
+        if plan.tokens:
+            self._attempt([request for request, _ in plan.tokens], lambda: self._decode_text(plan.tokens))
+        if (reader := plan.media) and reader.sequence and not reader.ended:
+            self._attempt([reader], lambda: self._decode_media(reader))
+        return bool(plan.tokens or plan.media)
+
+    def suspend(self, sequence: Sequence) -> None:
+        """Take the sequence from its request, if it has one."""
+        if request := sequence.request:
+            if not request.ended:
+                self.memory.swap_out(request, sequence)
+            self.scheduler.suspend(request)
+
+    def use_adapters(self, adapters: Adapters) -> None:
+        if adapters != self._adapters:
+            self._adapters = None
+            self.context.use_adapters(adapters.scaled)
+            self._adapters = adapters
+
+    def _settle(self, request: Request) -> None:
+        """Pick tokens for as long as their logits are at hand."""
+        if request.is_picking:
+            request.end("error", EngineError("The thread that was picking this request's token was interrupted."))
+        while request.active and (sequence := request.sequence):
+            if sequence.ahead and sequence.n < request.n:
+                token, logits = sequence.ahead.popleft()
+                if token != request.ids[sequence.n]:
+                    sequence.ahead.clear()
+                    return
+                self._keep_scores(sequence, sequence.n, logits[None])
+                sequence.append(request.ids[sequence.n : sequence.n + 1], logits)
+            elif sequence.n == request.n and sequence.logits is not None:
+                request.is_picking = True
+                try:
+                    self._pick(request, sequence.logits)
+                except Exception as error:
+                    request.end("error", error)
+                request.is_picking = False
+            else:
+                if request.n > self.capacity:
+                    request.end("error", self.context_full(request.n))
+                return
+
+    def _pick(self, request: Request, logits: Floats) -> None:
+        picker = request.picker
+        if picker is None or (token := picker.pick(request.ids[: request.n], logits)) is None:
+            request.end("stop")
+            return
+        if picker.n_top_logprobs is not None:
+            request.report.scores.append(score(logits, token, picker.n_top_logprobs))
+        request.extend([token])
+        request.output.append(token)
+        # Without a lookahead the consumer decides when to stop.
+        if request.lookahead and token in self.context.model.end_tokens:
+            request.end("stop")
+        elif request.lookahead and request.n == request.ends_at:
+            request.end("length")
+        request.wake()
+
+    def _align(self, request: Request) -> None:
+        """Leave nothing in memory beyond the sequence's cells, and at least one cell to evaluate."""
+        if sequence := request.sequence:
+            if sequence.needs_trim or sequence.n == request.n:
+                self.memory.rewind(sequence, min(sequence.n, request.n - 1))
+            if request.checkpoints_due:
+                self.memory.checkpoint_if_due(request, sequence)
+
+    def _attempt(self, requests: list[Request], work: Callable[[], None]) -> None:
+        self.context.cancel.clear()
+        self.in_flight = requests
+        try:
+            if not all(request.ended for request in requests):
+                self.use_adapters(requests[0].adapters)
+                work()
+        except Interrupted:
+            pass  # whoever is still wanted tries again in the next step
+        except NoRoom:
+            if victim := self.scheduler.victim():
+                self.suspend(victim)
+                self.memory.clear(victim)
+            else:
+                requests[0].end("error", self.context_full(requests[0].n))
+        except (EngineError, InvalidArgumentError) as error:
+            for request in requests:
+                request.end("error", copy.copy(error))
+        finally:
+            self.in_flight = []
+
+    def _decode_text(self, planned: list[tuple[Request, int]]) -> None:
+        spare = self.context.n_batch - sum(count for _, count in planned)
+        batch: list[tuple[Request, Sequence, Span, int]] = []
+        for request, count in planned:
+            if sequence := request.sequence:
+                tokens = request.ids[sequence.n : sequence.n + count]
+                reaches_end = sequence.n + count == request.n
+                drafts_pay = reaches_end and request.drafter and len(planned) <= _MOST_REQUESTS_WITH_DRAFTS
+                if len(draft := self._draft(request, spare) if drafts_pay else NO_DRAFT):
+                    tokens, spare = np.concatenate((tokens, draft)), spare - len(draft)
+                every_row = self._keeps_scores(sequence) or request.reusable < request.n or request.wants_embeddings
+                n_outputs = len(tokens) if every_row else reaches_end + len(draft)
+                span = Span(sequence.index, sequence.position(sequence.n), tokens, n_outputs)
+                batch.append((request, sequence, span, count))
+
+        embeds = planned[0][0].wants_embeddings and len(planned) == 1
+        self.context.output_embeddings(embeds)
+        self._evaluate([sequence for _, sequence, _, _ in batch], lambda: self.context.decode([b[2] for b in batch]))
+        first = 0
+        for request, sequence, span, count in batch:
+            if embeds and self.context.pooling_type != raw.LLAMA_POOLING_TYPE_NONE:
+                sequence.append(span.tokens)
+                if sequence.n == request.n:
+                    request.end("stop")
+            else:
+                self._collect(request, sequence, span, count, first)
+            sequence.needs_trim, sequence.decode_failed = len(span.tokens) > count, False
+            first += len(span.tokens)
+        for request, *_ in batch:
+            self._settle(request)
+
+    def _collect(self, request: Request, sequence: Sequence, span: Span, count: int, first: int) -> None:
+        """Take a span's logits out of the batch. Its first `count` tokens are the request's, the rest a draft."""
+        if self._keeps_scores(sequence) or request.reusable < request.n:
+            for offset in range(0, count, _ROWS_AT_ONCE):
+                rows = self.context.logits(first + offset, min(count - offset, _ROWS_AT_ONCE))
+                self._keep_scores(sequence, sequence.n + offset, rows)
+                _score_prompt(request, sequence.n + offset, rows)
+        if sequence.n + count < request.n:
+            sequence.append(span.tokens)
+            return
+        rows = self.context.logits(first + count - 1, len(span.tokens) - count + 1)
+        sequence.append(span.tokens[:count], rows[0])
+        if len(rows) > 1:
+            sequence.ahead.extend(zip(span.tokens[count:].tolist(), rows[1:], strict=True))
+
+    def _decode_media(self, request: Request) -> None:
+        if not (sequence := request.sequence) or not (span := request.next_span(sequence.n)):
+            return
+        if (chunk := request.prompt.media.get(span)) is None:
+            raise EngineError("The media of this history has left the context's memory. Send the messages again.")
+        if span.end == request.n:
+            raise InvalidArgumentError("A prompt cannot end with media: the chat template must add text after it.")
+        rows = self.encoder_cache.encode(chunk, self.context.cancel)
+        self.context.output_embeddings(False)
+        position = sequence.position(sequence.n)
+        self._evaluate([sequence], lambda: chunk.decode(self.context, rows, sequence.index, position), whole=False)
+        sequence.spans.append(span)
+        sequence.append(request.ids[span.start : span.end])
+        sequence.needs_trim = sequence.decode_failed = False
+
+    def _evaluate(self, sequences: list[Sequence], decode: Callable[[], None], whole: bool = True) -> None:
+        """The sequences count as damaged until the caller has recorded the result."""
+        for sequence in sequences:
+            sequence.needs_trim = sequence.decode_failed = True
+        try:
+            decode()
+        except NoRoom:
+            for sequence in sequences:
+                sequence.decode_failed = not whole
+            raise
+
+    def _draft(self, request: Request, spare: int) -> Ids:
+        if not request.drafter or request.n == request.n_prompt:
+            return NO_DRAFT
+        room = min(spare, min(request.ends_at or self.capacity, self.capacity) - request.n - 1)
+        try:
+            return request.drafter.draft(request.ids[: request.n], room)
+        except Exception as error:
+            request.end("error", error)
+            return NO_DRAFT
+
+    def _keeps_scores(self, sequence: Sequence) -> bool:
+        return self.logits_all and sequence.index == 0
+
+    def _keep_scores(self, sequence: Sequence, cell: int, rows: Floats) -> None:
+        if self._keeps_scores(sequence):
+            self.scores[cell : cell + len(rows)] = rows
+
+    def context_full(self, n_tokens: int) -> ContextFullError:
+        return ContextFullError(
+            f"Requested tokens ({n_tokens}) exceed context window of {self.capacity}. Call reset(), or raise n_ctx."
+        )
+
+
+def _score_prompt(request: Request, first_cell: int, rows: Floats) -> None:
+    scores = request.report.prompt_scores
+    if scores is not None and request.picker:
+        for cell, row in enumerate(rows, first_cell):
+            if cell == len(scores) < request.n_prompt - 1:
+                scores.append(score(row, int(request.ids[cell + 1]), request.picker.n_top_logprobs or 0))

@@ -1,0 +1,155 @@
+"""Decides which request gets which sequence, and what goes into the next batch. It does no native work."""
+
+from collections import deque
+from typing import NamedTuple
+
+from .request import Request
+from .sequence import Sequence, common_prefix
+
+# A consumer that has not asked for a token this long loses its sequence to a waiting request.
+PATIENCE_SECONDS = 0.25
+# Prompt tokens in a batch that also carries running streams.
+_SHARED_PROMPT_SLICE = 256
+_WORTH_SHARING = 8
+_WORTH_WAITING_FOR = 32
+
+
+class Placement(NamedTuple):
+    request: Request
+    sequence: Sequence
+    donor: Sequence | None
+
+
+class Plan(NamedTuple):
+    tokens: list[tuple[Request, int]]
+    media: Request | None
+
+
+class Scheduler:
+    def __init__(self, n_parallel: int, n_ctx: int, n_batch: int, *, shares_cells: bool) -> None:
+        self.sequences = [Sequence(index, n_ctx) for index in range(n_parallel)]
+        self.waiting: deque[Request] = deque()
+        # In order of admission: the oldest is the last to be pre-empted.
+        self.running: list[Request] = []
+        self._n_ctx, self._n_batch, self._shares_cells = n_ctx, n_batch, shares_cells
+        self._crowded = False
+        self._turn = 0
+
+    def requests(self) -> tuple[Request, ...]:
+        return (*self.running, *self.waiting)
+
+    def next_placement(self, caller: Request, now: float) -> Placement | None:
+        """The next waiting request that can start. Its sequence may first have to be taken from a paused one."""
+        for request in tuple(self.waiting):
+            if not request.active or self._prefix_is_coming(request):
+                continue
+            # Alone, a request runs on its consumer's thread only, and so do its callbacks.
+            if len(self.sequences) == 1 and request is not caller:
+                return None
+            sequence = self._sequence_for(request, now)
+            if sequence is None or not self._has_room(request):
+                return None
+            return Placement(request, sequence, self._donor(request, sequence))
+        return None
+
+    def place(self, request: Request, sequence: Sequence) -> None:
+        sequence.request, request.sequence = request, sequence
+        self.running.append(request)
+        self.waiting.remove(request)
+
+    def suspend(self, request: Request) -> None:
+        self.waiting.appendleft(request)
+        self._vacate(request)
+
+    def retire(self, request: Request, now: float) -> None:
+        if request.sequence:
+            request.sequence.last_used = now
+            self._crowded = False
+        self._vacate(request)
+        while request in self.waiting:
+            self.waiting.remove(request)
+
+    def plan(self, caller: Request) -> Plan:
+        ready = [request for request in self.running if request.active]
+        if len(self.sequences) == 1 and caller not in ready:
+            ready = []
+        # A batch has one set of adapters, so the sets take turns.
+        if len(tags := list(dict.fromkeys(request.adapters.tag for request in ready))) > 1:
+            self._turn += 1
+            ready = [request for request in ready if request.adapters.tag == tags[self._turn // 8 % len(tags)]]
+
+        lengths = [(request, _text_ahead(request)) for request in ready]
+        tokens = [(request, 1) for request, length in lengths if length == 1][: self._n_batch]
+        budget = min(self._n_batch - len(tokens), _SHARED_PROMPT_SLICE if tokens else self._n_batch)
+        for request, length in lengths:
+            if length > 1 and budget > 0:
+                tokens.append((request, min(length, budget)))
+                budget -= length
+        return Plan(tokens, next((request for request, length in lengths if length == 0), None))
+
+    def victim(self) -> Sequence | None:
+        """The sequence to empty when the cells run out: an idle one, else a paused request's, else the newest's."""
+        if idle := [sequence for sequence in self.sequences if sequence.n and not sequence.request]:
+            return min(idle, key=lambda sequence: sequence.last_used)
+        if len(self.running) < 2:
+            return None
+        self._crowded = True
+        return min(reversed(self.running), key=lambda request: request.active).sequence
+
+    def _vacate(self, request: Request) -> None:
+        if request.sequence:
+            request.sequence.request, request.sequence = None, None
+        if request in self.running:
+            self.running.remove(request)
+
+    def _sequence_for(self, request: Request, now: float) -> Sequence | None:
+        allowed = self.sequences[:1] if request.on_sequence_zero else self.sequences
+        if idle := [sequence for sequence in allowed if not sequence.request]:
+            best = max(idle, key=lambda sequence: sequence.shared_with(request))
+            if best.n and best.shared_with(request) * 2 >= best.n:
+                return best
+            # Most of what the best one holds is another conversation, which may come back.
+            return min(idle, key=lambda sequence: (sequence.n > 0, sequence.last_used))
+        for sequence in allowed:
+            holder = sequence.request
+            if holder and not holder.active:
+                if holder.thread == request.thread or now - holder.paused_at > PATIENCE_SECONDS:
+                    return sequence
+        return None
+
+    def _has_room(self, request: Request) -> bool:
+        """A guess that counts shared cells once. When it errs, `victim` makes room."""
+        active = [other for other in self.running if other.active]
+        if not active:
+            return True
+        if self._crowded:
+            return False
+        first = active[0].ids[: active[0].n]
+        others = (*active[1:], request)
+        shared = sum(common_prefix(first, other.ids[: other.n]) for other in others) if self._shares_cells else 0
+        return len(first) + sum(other.n for other in others) - shared < self._n_ctx
+
+    def _donor(self, request: Request, sequence: Sequence) -> Sequence | None:
+        if not self._shares_cells or request.swapped or request.on_sequence_zero:
+            return None
+        best = max(self.sequences, key=lambda other: other.shared_with(request))
+        return best if best.shared_with(request) >= sequence.shared_with(request) + _WORTH_SHARING else None
+
+    def _prefix_is_coming(self, request: Request) -> bool:
+        """Whether a running request is still evaluating a long prefix that this one can then share."""
+        return self._shares_cells and any(
+            other.sequence
+            and other.active
+            and other.adapters.tag == request.adapters.tag
+            and common_prefix(other.ids[: other.n], request.ids[: request.reusable]) - other.sequence.n
+            >= _WORTH_WAITING_FOR
+            for other in self.running
+        )
+
+
+def _text_ahead(request: Request) -> int:
+    """Tokens to evaluate before the next media chunk, checkpoint or the end."""
+    done = request.sequence.n if request.sequence else 0
+    span = request.next_span(done)
+    stop = next((cell for cell in request.checkpoints_due if cell > done), request.n)
+    return min(stop, span.start if span else request.n) - done

@@ -1,0 +1,88 @@
+"""What the engine knows of one sequence in the context's memory. No native work happens here."""
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._native.context import Floats, Ids
+from .prompt import MediaSpan
+
+if TYPE_CHECKING:
+    from .request import Request
+
+
+def common_prefix(a: Ids, b: Ids) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+class Sequence:
+    def __init__(self, index: int, n_ctx: int) -> None:
+        self.index = index
+        self.ids: Ids = np.zeros(n_ctx, np.intc)
+        self.n = 0
+        self.spans: list[MediaSpan] = []
+        self.adapters = ""
+        self.request: Request | None = None
+        self.last_used = 0.0
+        # What follows cell n - 1, if that is known.
+        self.logits: Floats | None = None
+        # Drafted tokens that lie in memory after cell n - 1, each with the logits that follow it.
+        self.ahead: deque[tuple[int, Floats]] = deque()
+        # The state at a cell count, of the part of memory that cannot be cut.
+        self.checkpoints: dict[int, bytes] = {}
+        self.needs_trim = False
+        self.decode_failed = False
+        self.filled_by_user = False
+
+    def shared_with(self, request: "Request") -> int:
+        """How many leading cells the request could take over."""
+        if self.adapters != request.adapters.tag:
+            return 0
+        return self.whole(common_prefix(self.ids[: self.n], request.ids[: request.reusable]))
+
+    def whole(self, n: int) -> int:
+        """`n`, or less so as not to cut through media."""
+        return next((span.start for span in self.spans if span.start < n < span.end), n)
+
+    def position(self, n: int) -> int:
+        return n - sum(span.n_cells - span.n_positions for span in self.spans if span.end <= n)
+
+    def cells_below(self, position: int) -> int:
+        """How many cells a memory holds whose highest position is `position - 1`."""
+        cells = position
+        for span in self.spans:
+            if span.start < cells and span.n_cells != span.n_positions:
+                # All cells of such a picture report the position of its first.
+                cells = max(cells + span.n_cells - span.n_positions, span.end)
+        return cells
+
+    def move_to(self, n: int) -> None:
+        if n != self.n:
+            self.logits = None
+        self.ahead.clear()
+        self.n = n
+
+    def forget_from(self, n: int) -> None:
+        """Memory now ends at cell `n`."""
+        self.move_to(n)
+        for span in self.spans:
+            if span.end > n:
+                self.ids[span.start : span.end] = 0  # programs that fill media cells themselves read these as tokens
+        self.spans = [span for span in self.spans if span.end <= n]
+        self.checkpoints = {cells: state for cells, state in self.checkpoints.items() if cells <= n}
+        self.needs_trim = self.decode_failed = self.filled_by_user = False
+
+    def take_over(self, ids: Ids, spans: list[MediaSpan], adapters: str) -> None:
+        """Memory, empty before, now holds these."""
+        self.ids[: len(ids)] = ids
+        self.n, self.adapters = len(ids), adapters
+        self.spans = [span for span in spans if span.end <= len(ids)]
+
+    def append(self, ids: Ids, logits: Floats | None = None) -> None:
+        self.logits = None
+        self.ids[self.n : self.n + len(ids)] = ids
+        self.n += len(ids)
+        self.logits = logits

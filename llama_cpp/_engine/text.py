@@ -1,0 +1,66 @@
+"""From tokens to text, piece by piece: whole characters only, and nothing that may become a stop string."""
+
+import codecs
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Piece(NamedTuple):
+    text: str
+    tokens: tuple[int, ...]
+
+
+class TextStream:
+    """`per_token` keeps a token that ends inside a character as a piece of its own, as logprobs need."""
+
+    def __init__(self, stops: Sequence[str], *, per_token: bool) -> None:
+        self.stopped = False
+        self._stops = [stop for stop in stops if stop]
+        self._per_token = per_token
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        self._unfinished = Piece("", ())
+        self._held: list[Piece] = []
+
+    def push(self, token: int, data: bytes) -> list[Piece]:
+        """The pieces that this token releases."""
+        piece = Piece(self._unfinished.text + self._decoder.decode(data), (*self._unfinished.tokens, token))
+        inside_character = not self._per_token and bool(self._decoder.getstate()[0])
+        self._unfinished = piece if inside_character else Piece("", ())
+        if not self._stops:
+            return [] if inside_character else [piece]
+
+        pieces = [*self._held, piece]
+        text = "".join([held.text for held in pieces])
+        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held, self._unfinished = True, [], Piece("", ())
+            return _cut(pieces, min(matches))
+        if inside_character:
+            return []
+        safe, count = min(_open_match(text, stop) for stop in self._stops), 0
+        while count < len(pieces) and (safe := safe - len(pieces[count].text)) >= 0:
+            count += 1
+        self._held = pieces[count:]
+        return pieces[:count]
+
+    def flush(self) -> list[Piece]:
+        pieces = [*self._held, self._unfinished] if self._unfinished.tokens else self._held
+        self._held, self._unfinished = [], Piece("", ())
+        return pieces
+
+
+def _open_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that `stop` could continue; the text's length if there is none."""
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at
+
+
+def _cut(pieces: list[Piece], length: int) -> list[Piece]:
+    kept = []
+    for piece in pieces:
+        kept.append(Piece(piece.text[:length], piece.tokens))
+        length -= len(piece.text)
+        if length <= 0:
+            break
+    return kept
