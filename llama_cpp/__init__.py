@@ -1,1 +1,25 @@
+"""A drop-in for llama-cpp-python that gives its memory back, does not crash, and serves many requests at once."""
+
+from typing import TYPE_CHECKING
+
+from . import llama_chat_format as llama_chat_format
+from ._errors import *  # noqa: F403
+from ._limits import limits as limits
+from ._native.handle import live_handles as live_handles
+from .llama import *  # noqa: F403
+from .llama_cpp import *  # noqa: F403
+from .llama_embedding import LlamaEmbedding as LlamaEmbedding
+from .llama_types import *  # noqa: F403
+
 __version__ = "0.3.90"
+
+if TYPE_CHECKING:
+    from ._async import AsyncLlama as AsyncLlama
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "AsyncLlama":  # asyncio is slow to import
+            from ._async import AsyncLlama
+
+            return AsyncLlama
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

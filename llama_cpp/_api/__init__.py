@@ -1,0 +1,1 @@
+"""The parts of `Llama`, one job each, and its asynchronous twin."""

@@ -1,0 +1,55 @@
+"""`n` answers to one request, in one response or one stream."""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any
+
+from .._engine.engine import Engine
+from .._engine.options import checked_seed, is_random
+from .._native.params import whole_number
+from .pool import map_in_order
+
+_MOST_CHOICES = 128
+
+
+def with_choices(engine: Engine, answer: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
+    """`answer(**keywords)` makes one choice. A stream gives them one after another."""
+    keywords = dict(keywords)
+    count = keywords.pop("n")
+    count = 1 if count is None else whole_number("n", count, 1, _MOST_CHOICES)
+    if count == 1:
+        return answer(**keywords)
+    scope, seed = engine.begin_call(), keywords["seed"]
+
+    def choice(index: int) -> Any:
+        own_seed = seed if seed is None or is_random(checked_seed(seed)) else seed + index
+        with scope.entered():
+            return answer(**keywords | {"seed": own_seed})
+
+    if keywords["stream"]:
+        return _joined(map(choice, range(count)))
+    responses = map_in_order(choice, range(count), scope, min(count, engine.n_parallel))
+    choices = [response["choices"][0] | {"index": index} for index, response in enumerate(responses)]
+    return responses[0] | {"choices": choices, "usage": _total([response["usage"] for response in responses])}
+
+
+def _joined(streams: Iterable[Generator[Any, None, None]]) -> Generator[Any, None, None]:
+    head: dict[str, Any] = {}
+    usages = []
+    for index, stream in enumerate(streams):
+        try:
+            for chunk in stream:
+                head = head or {key: chunk[key] for key in ("id", "object", "created", "model")}
+                if chunk["choices"]:
+                    yield chunk | head | {"choices": [chunk["choices"][0] | {"index": index}]}
+                else:
+                    usages.append(chunk["usage"])
+        finally:
+            if hasattr(stream, "close"):
+                stream.close()
+    if usages:
+        yield head | {"choices": [], "usage": _total(usages)}
+
+
+def _total(usages: list[dict[str, Any]]) -> dict[str, Any]:
+    generated = sum(usage["completion_tokens"] for usage in usages)
+    return usages[0] | {"completion_tokens": generated, "total_tokens": usages[0]["prompt_tokens"] + generated}
