@@ -16,7 +16,7 @@ abandoned = Counter()
 
 
 def live_handles():
-    return +Counter(getattr(llama_cpp, "live_handles", dict)())
+    return +Counter(llama_cpp.live_handles())
 
 
 @pytest.hookimpl(wrapper=True)
