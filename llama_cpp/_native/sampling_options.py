@@ -85,7 +85,7 @@ def _check_string(name: str, value: object) -> None:
         raise ArgumentTypeError(f"{name} takes strings, not {type(value).__name__}")
 
 
-def _strings(name: str, value: object) -> tuple[str, ...]:
+def _strings(name: str, value: Any) -> tuple[str, ...]:
     values = value if isinstance(value, list | tuple | set | frozenset) else [] if value is None else [value]
     for item in values:
         _check_string(name, item)

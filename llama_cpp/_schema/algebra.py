@@ -19,10 +19,11 @@ UNENFORCED = (
 _CONSTRAINTS = frozenset(("$ref", "allOf", "anyOf", "oneOf", "type", "const", "enum")).union(
     UNENFORCED, *KEYWORDS_BY_TYPE.values()
 )
+_COUNTS = ("minItems", "maxItems", "minLength", "maxLength")
 _SHAPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("$ref", "pattern", "format"), str),
     **dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "required", "prefixItems"), list),
-    **dict.fromkeys((*KEYWORDS_BY_TYPE["number"], "minItems", "maxItems", "minLength", "maxLength"), (int, float)),
+    **dict.fromkeys((*KEYWORDS_BY_TYPE["number"], *_COUNTS), (int, float)),
     "properties": dict,
     "type": (str, list),
 }
@@ -53,10 +54,10 @@ def constraints(schema: Any) -> Schema:
     for key, value in found.items():
         if not isinstance(value, _SHAPES.get(key, object)):
             raise Invalid(f"{key} cannot be of the type {type(value).__name__}")
-        if key.endswith(("Length", "Items")) and key != "prefixItems" and key not in UNENFORCED:
-            if value < 0 or value != int(value):
-                raise Invalid(f"{key} must be a whole number, 0 or more")
-            found[key] = int(value)
+    for key in (key for key in _COUNTS if key in found):
+        if found[key] < 0 or found[key] % 1:
+            raise Invalid(f"{key} must be a whole number, 0 or more")
+        found[key] = int(found[key])
     if not all(isinstance(name, str) for name in found.get("required", ())):
         raise Invalid("required must list strings")
 
@@ -122,8 +123,12 @@ def merge(first: Schema, second: Schema, ignored: set[str]) -> Schema:
             merged[key] = _both(a, b)
         elif key in ("anyOf", "oneOf"):
             merged[key] = [{"allOf": [choice, {key: b}]} for choice in a]
-        elif key in ("pattern", "format", "prefixItems") and a != b:
+        elif key in ("pattern", "format") and a != b:
             ignored.add(f"a second {key} for one value")
+    if "prefixItems" in merged:
+        length = max(len(side.get("prefixItems", ())) for side in (first, second))
+        padded = (side.get("prefixItems", []) + [side.get("items", True)] * length for side in (first, second))
+        merged["prefixItems"] = list(map(_both, *padded))[:length]
     if "properties" in merged:
         merged["properties"] = {
             name: _both(*(property_schema(side, name) for side in (first, second)))

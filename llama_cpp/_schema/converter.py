@@ -119,6 +119,10 @@ def _fits(value: Any, schema: Schema) -> bool:
     return fits and bool(names.intersection(schema.get("type", names)))
 
 
+def _bulk(schema: Schema) -> int:
+    return sum(len(value) for value in schema.values() if isinstance(value, list | dict | str)) // 16
+
+
 class _Converter:
     def __init__(self, document: Any, prop_order: Sequence[str]) -> None:
         self.ignored: set[str] = set()
@@ -145,6 +149,7 @@ class _Converter:
         return "\n".join(lines) + _COMMON
 
     def _rule(self, body: str) -> str:
+        self._count(len(body) // 256)
         if body not in self._rules:
             self._rules[body] = f"r{len(self._rules)}"
             self._size += len(body)
@@ -152,18 +157,23 @@ class _Converter:
                 raise Invalid(f"its grammar is longer than llama_cpp.limits.grammar_bytes, {limits.grammar_bytes}")
         return self._rules[body]
 
-    def _count(self, nodes: int, depth: int) -> None:
+    def _count(self, nodes: int) -> None:
+        """Long lists and texts count as several nodes, so that this bounds all the work."""
         self._nodes += nodes
         if self._nodes > limits.schema_nodes:
             raise Invalid(f"it expands to more than llama_cpp.limits.schema_nodes, {limits.schema_nodes}")
+
+    def _read(self, schema: Any, depth: int) -> Schema:
         if depth > limits.schema_depth:
             raise Invalid(f"it is nested deeper than llama_cpp.limits.schema_depth, {limits.schema_depth}")
+        found = constraints(schema)
+        self._count(1 + _bulk(found))
+        return found
 
     def _visit(self, schema: Any, step: str) -> str:
         """The name of the rule for `schema`. After an error the path stays, to say where it was."""
         self._path.append(step)
-        self._count(1, len(self._path) - 1)
-        found = constraints(schema)
+        found = self._read(schema, len(self._path) - 1)
         refers = any(isinstance(part, dict) and "$ref" in part for part in (found, *found.get("allOf", ())))
         name = self._defer(found) if refers else self._build(self._flatten(found, 0))
         self._path.pop()
@@ -182,20 +192,19 @@ class _Converter:
         """Name it now and build it later, once: references may form cycles, and chains of any length."""
         key = json.dumps(schema)
         if key not in self._deferred:
-            self._count(len(key) // 256, 0)
+            self._count(len(key) // 256)
             self._deferred[key] = f"ref{len(self._deferred)}"
             self._pending.append((self._deferred[key], schema, schema.get("$ref") or "/".join(self._path)))
         return self._deferred[key]
 
     def _flatten(self, schema: Schema, depth: int) -> Schema:
         """Fold $ref and allOf into the schema."""
-        self._count(0, depth)
         parts = list(schema.pop("allOf", ()))
         if "$ref" in schema:
             parts.insert(0, follow(self._document, schema.pop("$ref")))
         for part in parts:
-            schema = merge(schema, self._flatten(constraints(part), depth + 1), self.ignored)
-            self._count(1 + len(schema.get("properties", ())) // 16, depth)
+            schema = merge(schema, self._flatten(self._read(part, depth + 1), depth + 1), self.ignored)
+            self._count(_bulk(schema))
         return schema
 
     def _build(self, schema: Schema) -> str:
@@ -204,6 +213,8 @@ class _Converter:
             choices = [{"allOf": [choice, schema]} if schema else choice for choice in schema.pop(key)]
             return self._union([self._attempt(choice, f"{key}/{index}") for index, choice in enumerate(choices)], key)
         if "enum" in schema:
+            unchecked = schema.keys() & {"pattern", *KEYWORDS_BY_TYPE["object"], *KEYWORDS_BY_TYPE["array"]}
+            self.ignored.update(f"{key} beside an enum" for key in unchecked)
             return self._union([_constant(value) for value in schema["enum"] if _fits(value, schema)], "enum")
         if "type" not in schema:
             implied = [name for name, keys in KEYWORDS_BY_TYPE.items() if schema.keys() & keys]
@@ -237,6 +248,7 @@ class _Converter:
             raise Impossible("maxLength is below minLength")
         known = _FORMATS.get(schema.get("format", ""))
         if pattern := schema.get("pattern") or (known and f"^{known}$"):
+            self._count(len(pattern) // 4)
             body = Pattern(pattern, self.ignored.add).gbnf(shortest, longest)
             if body is None:
                 raise Impossible("maxLength is too short for the pattern")
@@ -265,7 +277,8 @@ class _Converter:
     def _object(self, schema: Schema) -> str:
         required = dict.fromkeys(schema.get("required", ()))
         names = sorted({**schema.get("properties", {}), **required}, key=lambda name: self._ranks.get(name, math.inf))
-        needed, optional = [], []
+        needed: list[str] = []
+        optional: list[str] = []
         for name in names:
             visit = self._visit if name in required else self._attempt
             if value := visit(property_schema(schema, name), f"properties/{name}"):
@@ -290,7 +303,7 @@ class _Converter:
             return "string"
         following: dict[str, set[str]] = {"": set()}
         for name in names:
-            self._count(len(name) // 16 * len(name) // 16, 0)
+            self._count(len(name) // 16 * len(name) // 16)
             for length, letter in enumerate(name):
                 following[name[:length]].add(letter)
                 following.setdefault(name[: length + 1], set())

@@ -48,6 +48,7 @@ SCHEMAS = [
     {"allOf": [{"type": "number", "minimum": 3}, {"type": "integer", "maximum": 5}]},
     {"allOf": [{"properties": {"a": {"minimum": 1}}}, {"properties": {"a": {"maximum": 2}}, "required": ["a"]}]},
     {"properties": {"a": {"const": 1}, "b": {"const": 2}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+    {"allOf": [{"items": {"type": "null"}}, {"prefixItems": [{"type": ["string", "null"]}]}]},
     {"type": "integer", "anyOf": [{"type": "string"}, {"minimum": 5, "maximum": 6}]},
 ]  # fmt: skip
 
@@ -58,7 +59,9 @@ def test_whatever_the_grammar_allows_is_valid(model, schema):
     validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
     grammar = gbnf(json.dumps(schema))
     for seed in range(25):
-        validator.validate(json.loads(ramble(model, grammar, seed)))
+        text, ended = ramble(model, grammar, seed)
+        assert ended
+        validator.validate(json.loads(text.decode()))
 
 
 def test_integer_bounds_are_exact(model):
@@ -148,8 +151,10 @@ def doubling(levels):
         (nested(101), "schema_depth"),
         (nested(100_000), "nested too deeply"),
         (doubling(40), "schema_nodes"),
+        ({"pattern": "." * 1_000_000}, "schema_nodes"),
+        ({"const": "a" * 1_000_000, "anyOf": [{}] * 50_000}, "schema_nodes"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_bad_schema_is_refused_with_the_reason(schema, message):
     with pytest.raises(GrammarError, match=message):
@@ -170,6 +175,7 @@ def test_text_that_is_not_json_raises_what_json_raises():
     ("schema", "name"),
     [
         ({"type": "integer", "multipleOf": 3}, "multipleOf"),
+        ({"enum": ["a"], "pattern": "b"}, "pattern beside an enum"),
         ({"pattern": "^(?!a).$"}, "look-around"),
         ({"pattern": "^a*b*$", "maxLength": 3}, "maxLength beside a pattern"),
     ],

@@ -27,15 +27,15 @@ def preferring(model, token):
     return row
 
 
-def accepts(model, gbnf, text):
-    """Whether a model that wants to say `text` and stop is allowed to."""
-    wanted = [*(text.encode() if isinstance(text, str) else text), model.eos]
+def accepts(model, gbnf, text, end=True):
+    """Whether a model that wants to say `text`, and with `end` to stop there, is allowed to."""
+    wanted = [*(text.encode() if isinstance(text, str) else text), *[model.eos] * end]
     with sampler(model, temperature=0, grammar=Grammar(gbnf)) as greedy:
         return all(greedy.sample(preferring(model, token)) == token for token in wanted)
 
 
 def ramble(model, gbnf, seed, limit=3000):
-    """A random text of the grammar. Closing characters are favoured, so that it ends."""
+    """Random bytes of the grammar, and whether they end it. Closing characters are favoured."""
     row = np.zeros(model.n_vocab, np.float32)
     row[[*b'"]}', model.eos]] = 3.5
     row[list(b"\\,")] = 3
@@ -44,9 +44,9 @@ def ramble(model, gbnf, seed, limit=3000):
         for _ in range(limit):
             token = random.sample(row)
             if token in model.end_tokens:
-                return text.decode()
+                return text, True
             text += model.piece(token, True)
-    raise AssertionError(f"no end after {text[:200]!r}")
+    return text, False
 
 
 @contextlib.contextmanager
