@@ -1,0 +1,49 @@
+"""Files written by earlier releases. They are never regenerated: every release must open them whole."""
+
+import pickle
+import shutil
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from llama_cpp import LlamaDiskCache, LlamaState
+from llama_cpp._engine.state import verify
+
+SAMPLES = Path(__file__).parent / "samples"
+WITH_MEDIA = [72, -5, -5]
+
+
+def assert_whole(state, tokens):
+    assert type(state) is LlamaState
+    assert (state.n_tokens, state.seed) == (3, 11)
+    assert state.input_ids.dtype == np.intc
+    assert state.input_ids[:3].tolist() == tokens
+    assert state.scores.shape == (3, 287)
+    assert zlib.crc32(state.scores.astype("<f4").tobytes()) == 0x4F7C1AF4
+    assert len(state.llama_state) == state.llama_state_size
+    assert zlib.crc32(state.llama_state) == 0x09487E76
+
+
+def assert_sealed(state):
+    assert_whole(state, WITH_MEDIA)
+    assert state.format_version == 1
+    assert verify(state, fingerprint="sample", n_ctx=256, n_vocab=287) == ((1, 2, 2),)
+
+
+def test_a_pickled_state():
+    assert_sealed(pickle.loads((SAMPLES / "state-1.pickle").read_bytes()))
+
+
+def test_a_state_pickled_by_the_reference():
+    state = pickle.loads((SAMPLES / "reference.pickle").read_bytes())
+    assert_whole(state, [72, 105, 33])
+    assert verify(state, fingerprint="any", n_ctx=256, n_vocab=287) == ()
+
+
+def test_a_disk_cache(tmp_path):
+    cache = LlamaDiskCache(shutil.copytree(SAMPLES / "cache-1", tmp_path / "cache"))
+    assert_sealed(cache[WITH_MEDIA])
+    with pytest.raises(KeyError):
+        cache[[1]]
