@@ -23,7 +23,7 @@ def copy_libraries(folder):
     return shutil.copytree(_library.library_folder(), folder, ignore=shutil.ignore_patterns("converter", "*shim*"))
 
 
-def test_the_environment_names_other_folders_which_need_no_shim(tmp_path):
+def test_the_environment_names_other_folders(tmp_path):
     llama, mtmd = copy_libraries(tmp_path / "llama é"), copy_libraries(tmp_path / "mtmd")
     for environment, expected in [
         ({"LLAMA_CPP_LIB_PATH": str(llama)}, [llama, llama, llama]),
@@ -31,6 +31,18 @@ def test_the_environment_names_other_folders_which_need_no_shim(tmp_path):
     ]:
         files = run_python(PRINT_FILES, env=environment).stdout.splitlines()
         assert [Path(file).parent for file in files] == expected
+
+
+def test_the_raw_api_works_and_logs_where_the_shim_cannot_load(tmp_path):
+    folder = copy_libraries(tmp_path / "lib")
+    for shim in _library.library_folder().glob("*shim*"):
+        (folder / shim.name).write_text("not a library")
+    code = """
+        import logging, sys, llama_cpp
+        logging.basicConfig(stream=sys.stdout)
+        llama_cpp.llama_model_load_from_file(b"missing.gguf", llama_cpp.llama_model_default_params())
+    """
+    assert "ERROR:llama-cpp-python:" in run_python(code, env={"LLAMA_CPP_LIB_PATH": str(folder)}).stdout
 
 
 def test_a_folder_without_the_library_is_an_error_that_names_it(tmp_path):
