@@ -5,6 +5,7 @@ Every function returns an int64: its result, or a negative status that becomes a
 
 import ctypes
 import functools
+import os
 import threading
 from typing import Any
 
@@ -18,7 +19,7 @@ from .._errors import (
     OutOfMemoryError,
 )
 from . import log
-from .handle import Handle
+from .handle import call_native, finish_postponed_closes, postponed_closes
 
 
 class Interrupted(EngineError):
@@ -57,6 +58,8 @@ def shim() -> ctypes.CDLL:
             "the package against that checkout with CMAKE_ARGS=-DLLAMA_CPP_SOURCE_DIR=..."
         )
     log.attach(library.shim_log_route)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=Function("shim_dismiss_threads"))
     return library
 
 
@@ -74,10 +77,14 @@ class Function:
         return function
 
     def __call__(self, *arguments: Any) -> int:
-        result: int = self._native(*[value.pointer if type(value) is Handle else value for value in arguments])
-        if result < 0:
-            raise _ERRORS[result](shim().shim_last_failure().decode(errors="replace"))
-        return result
+        try:
+            result = call_native(self._native, arguments)
+            if result < 0:
+                raise _ERRORS[result](shim().shim_last_failure().decode(errors="replace"))
+            return result
+        finally:
+            if postponed_closes:
+                finish_postponed_closes()
 
 
 _take_text = Function("shim_take_text", ctypes.c_char_p, ctypes.c_int64)

@@ -2,9 +2,12 @@
 
 import atexit
 import ctypes
+import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from .._errors import ClosedError
@@ -21,10 +24,13 @@ class _Node:
         self.kind, self.free, self.parent = kind, free, parent
         self.slot = ctypes.c_void_p()
         self.children: dict[_Node, None] = {}
-        self.lock = threading.RLock()
+        self.lock: Any = threading.RLock()
         self.closed = False
         self.interrupt: Callable[[], None] | None = None
         self.watcher: weakref.ref[Handle] | None = None
+
+    def tree(self) -> list["_Node"]:
+        return [self, *[node for child in tuple(self.children) for node in child.tree()]]
 
     def stop_calls(self) -> None:
         self.closed = True
@@ -35,6 +41,10 @@ class _Node:
 
     def close(self, _dropped: object = None) -> None:
         self.stop_calls()
+        # A signal handler or a log handler may get here in the middle of its own thread's call, and cannot wait.
+        if any([node.lock._is_owned() for node in self.tree()]) and _inside_native_call():
+            postponed_closes.setdefault(threading.get_ident(), []).append(self)
+            return
         # Taking the lock waits for a child in the making. It is not held over the children's own locks.
         with self.lock:
             children = tuple(self.children)
@@ -49,6 +59,7 @@ class _Node:
 
 
 _root = _Node("process", id, None)
+postponed_closes: dict[int, list[_Node]] = {}
 
 
 class Handle:
@@ -127,6 +138,35 @@ class Handle:
         return pointer
 
 
+def call_native(function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
+    """Call with each `Handle`'s pointer. Follow it with `finish_postponed_closes`."""
+    return function(*[value.pointer if type(value) is Handle else value for value in arguments])
+
+
+def finish_postponed_closes() -> None:
+    for node in postponed_closes.pop(threading.get_ident(), ()):
+        node.close()
+
+
+def _inside_native_call() -> bool:
+    """Read from the stack, so that calls pay nothing for it and no interrupt leaves a mark behind."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not call_native.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _abandon_busy_handles() -> None:
+    """In a forked child: what another thread was using is half updated, and that thread is gone."""
+    for node in _root.tree():
+        if node.lock.acquire(blocking=False):
+            node.lock.release()
+            continue
+        node.lock._at_fork_reinit()
+        for lost in node.tree() if node is not _root else ():
+            lost.closed, lost.slot.value = True, None
+
+
 def closed_error(kind: str) -> BaseException:
     if _root.closed and threading.current_thread() is not threading.main_thread():
         return SystemExit()  # the interpreter is leaving, and this ends a daemon thread silently
@@ -137,13 +177,12 @@ def closed_error(kind: str) -> BaseException:
 def live_handles() -> dict[str, int]:
     """How many native objects of each kind are alive in this process."""
     counts = dict.fromkeys(_KINDS, 0)
-    pending = list(_root.children)
-    while pending:
-        node = pending.pop()
+    for node in _root.tree()[1:]:
         counts[node.kind] = counts.get(node.kind, 0) + 1
-        pending.extend(tuple(node.children))
     return counts
 
 
 # Threads must leave native code before the interpreter goes, and Metal aborts on buffers that outlive it.
 atexit.register(_root.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_busy_handles)

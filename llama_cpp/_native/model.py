@@ -6,7 +6,6 @@ import os
 from array import array
 from collections.abc import Callable, Iterable
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
-from functools import cached_property
 
 from .. import llama_cpp as raw
 from .._errors import AdapterLoadError, ArgumentTypeError, EngineError, InvalidTokenError, ModelLoadError
@@ -14,6 +13,7 @@ from .bridge import Flag, Function, Interrupted, take_text
 from .files import checked_gguf
 from .handle import Handle
 from .process import start_backend
+from .rehearsal import rehearse_adapter
 
 _load = Function("shim_model_load", c_void_p, c_char_p, c_void_p, *Flag.ARGTYPES)
 _learned_positions = Function("shim_model_learned_positions", c_void_p)
@@ -21,7 +21,7 @@ _rank_scores = Function("shim_model_rank_scores", c_void_p)
 _tokenize = Function("shim_tokenize", c_void_p, c_char_p, c_int64, c_void_p, c_int32, c_bool, c_bool)
 _pieces = Function("shim_pieces", c_void_p, c_void_p, c_int64, c_bool)
 _end_tokens = Function("shim_end_tokens", c_void_p)
-_load_lora = Function("shim_lora_load", c_void_p, c_void_p, c_char_p)
+_load_lora = Function("shim_lora_load", c_void_p, c_void_p, c_char_p, *Flag.ARGTYPES)
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 
@@ -61,6 +61,7 @@ class Model:
             raise ModelLoadError(f"Failed to load model from file: {self.path}. {error}.{hint}") from None
         try:
             self._read_facts()
+            self.fingerprint = self._fingerprint()  # now, since the file may be moved or replaced later
         except BaseException:
             self.close()
             raise
@@ -116,8 +117,7 @@ class Model:
             if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + ".")
         }
 
-    @cached_property
-    def fingerprint(self) -> str:
+    def _fingerprint(self) -> str:
         """Tells models apart by their files' size and evenly spread samples, since hashing gigabytes is slow.
 
         Saved states carry it, so its definition must never change.
@@ -178,11 +178,17 @@ class Model:
     def load_lora(self, path: str) -> Handle:
         failure = f"Failed to initialize LoRA adapter from lora path: {path}."
         try:
-            name = os.fsencode(checked_gguf(path, "LoRA", AdapterLoadError))
+            name = checked_gguf(path, "LoRA", AdapterLoadError)
+            rehearse_adapter(name)
             return Handle.create(
-                "lora", _load_lora, self.handle, name, free=raw.llama_adapter_lora_free, parent=self.handle
+                "lora",
+                load_watched(_load_lora, self.closing),
+                self.handle,
+                os.fsencode(name),
+                free=raw.llama_adapter_lora_free,
+                parent=self.handle,
             )
-        except EngineError as error:
+        except (EngineError, ModelLoadError) as error:
             self.handle.check_open()
             raise AdapterLoadError(f"{failure} {error}") from None
 

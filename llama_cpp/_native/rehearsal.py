@@ -31,6 +31,10 @@ def rehearse_projector(path: str, image_min_tokens: int, image_max_tokens: int) 
     _rehearse("projector", struct.pack("ii", image_min_tokens, image_max_tokens), path, file_identity(path))
 
 
+def rehearse_adapter(path: str) -> None:
+    _rehearse("adapter", b"", path, file_identity(path))
+
+
 def file_identity(path: str) -> tuple[int, ...]:
     status = Path(path).stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -48,6 +52,7 @@ def _rehearse(kind: str, settings: bytes, path: str, _identity: tuple[int, ...])
             capture_output=True,
             env=os.environ | _QUIET,
             timeout=_TIMEOUT_SECONDS,
+            start_new_session=True,  # a terminal's Ctrl-C is for the parent to act on
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
     except subprocess.TimeoutExpired:
@@ -57,7 +62,7 @@ def _rehearse(kind: str, settings: bytes, path: str, _identity: tuple[int, ...])
         return
     if not child.stdout:
         logger.warning("Loading without a trial in a child process, which did not start: %r", child.stderr[-300:])
-    elif child.returncode:
+    elif b"survived" not in child.stdout:  # a program that ignores SIGCHLD sees every exit status as 0
         reason = child.stderr.decode(errors="replace").strip()[-300:].rpartition("llama.cpp/")[2]
         raise ModelLoadError(
             f"Failed to load {kind} from file: {path}. llama.cpp would crash on it "

@@ -1,5 +1,7 @@
 #include "shim.h"
+#include "stack.h"
 
+#include "llama-adapter.h"
 #include "llama-model.h"
 #include "llama.h"
 
@@ -23,6 +25,22 @@ void check_added_tokens(const llama_vocab * vocab) {
     const llama_token last = wordpiece ? llama_vocab_sep(vocab) : llama_vocab_eos(vocab);
     require(!(adds_first && llama_vocab_bos(vocab) < 0) && !(adds_last && last < 0), shim::failed,
             "The model asks for a BOS or EOS token that its vocabulary lacks. Pass add_bos=False.");
+}
+
+// llama.cpp compares only the first two dimensions with the model's, and aborts on the rest while it decodes.
+void check_adapter(const llama_adapter_lora & adapter, const llama_model & model) {
+    for (const auto & [name, weight] : model.tensors_by_name) {
+        const auto pair = adapter.ab_map.find(name);
+        if (pair == adapter.ab_map.end()) {
+            continue;
+        }
+        for (const ggml_tensor * half : {pair->second.a, pair->second.b}) {
+            const bool multiplies = half->type == GGML_TYPE_F32 || ggml_get_type_traits(half->type)->to_float;
+            if (!multiplies || ggml_is_empty(half) || half->ne[2] != weight->ne[2] || half->ne[3] != weight->ne[3]) {
+                throw shim::Failure(shim::failed, "Its tensor for " + name + " has the wrong type or shape.");
+            }
+        }
+    }
 }
 
 }  // namespace
@@ -64,7 +82,12 @@ SHIM_API int64_t shim_tokenize(const llama_model * model, const char * text, int
         if (add_special) {
             check_added_tokens(vocab);
         }
-        return std::abs(int64_t(llama_tokenize(vocab, text, size, out, capacity, add_special, parse_special)));
+        const bool uses_regex = llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_BPE;
+        int64_t count = 0;
+        shim::with_stack_for(uses_regex ? shim::longest_stretch({text, size_t(size)}) : 0, [&] {
+            count = llama_tokenize(vocab, text, size, out, capacity, add_special, parse_special);
+        });
+        return std::abs(count);
     });
 }
 
@@ -98,10 +121,13 @@ SHIM_API int64_t shim_end_tokens(const llama_model * model) {
     });
 }
 
-SHIM_API int64_t shim_lora_load(llama_adapter_lora ** out, llama_model * model, const char * path) {
+SHIM_API int64_t shim_lora_load(llama_adapter_lora ** out, llama_model * model, const char * path,
+                                const int32_t * flag, bool on_main_thread) {
     return shim::guarded([&] {
+        shim::Watch watch(flag, on_main_thread);
         if (!(*out = llama_adapter_lora_init(model, path))) {
             shim::Watch::fail();
         }
+        check_adapter(**out, *model);
     });
 }

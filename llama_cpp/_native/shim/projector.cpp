@@ -1,4 +1,5 @@
 #include "shim.h"
+#include "stack.h"
 
 #include "mtmd-helper.h"
 #include "mtmd.h"
@@ -48,15 +49,21 @@ SHIM_API int64_t shim_bitmap_set_id(mtmd_bitmap * bitmap, const char * id) {
 SHIM_API int64_t shim_chunks_create(mtmd_input_chunks ** out, const mtmd_context * projector,
                                     const mtmd_input_part * const * parts, int64_t n_parts, bool add_special) {
     return shim::guarded([&] {
+        size_t stretch = 0;
         for (int64_t i = 0; i < n_parts; i++) {
+            if (const mtmd_input_text * text = parts[i]->text) {
+                stretch += shim::longest_stretch({text->text, text->text_len});
+            }
             const mtmd_bitmap * bitmap = parts[i]->bitmap;
             require(!bitmap || !mtmd_bitmap_is_audio(bitmap) || mtmd_bitmap_get_nx(bitmap) > 1, shim::failed,
                     "the sound is too short");
         }
         *out = mtmd_input_chunks_init();
-        if (mtmd_tokenize_from_parts(projector, *out, parts, n_parts, add_special) != 0) {
-            shim::Watch::fail();
-        }
+        shim::with_stack_for(stretch, [&] {
+            if (mtmd_tokenize_from_parts(projector, *out, parts, n_parts, add_special) != 0) {
+                shim::Watch::fail();
+            }
+        });
     });
 }
 
@@ -77,7 +84,8 @@ SHIM_API int64_t shim_chunk_decode(mtmd_context * projector, llama_context * con
                                    bool on_main_thread) {
     return shim::guarded([&] {
         // Non-causal attention aborts on a batch that is larger than n_ubatch.
-        const int32_t slice = mtmd_decode_use_non_causal(projector, chunk) ? llama_n_ubatch(context) : llama_n_batch(context);
+        const bool at_once = mtmd_decode_use_non_causal(projector, chunk);
+        const int32_t slice = at_once ? llama_n_ubatch(context) : llama_n_batch(context);
         shim::Watch watch(flag, on_main_thread);
         llama_pos end;
         const int32_t result = mtmd_helper_decode_image_chunk(projector, context, chunk, embeddings, position, sequence,

@@ -1,4 +1,5 @@
 // Loads a file's metadata and builds its graph without weights, in a process that may die. See rehearsal.py.
+#include "gguf.h"
 #include "llama.h"
 #include "mtmd.h"
 
@@ -54,6 +55,27 @@ void rehearse_projector() {
     mtmd_get_memory_usage(read_path().c_str(), params);
 }
 
+// The reads of llama.cpp's adapter loader that abort on a value of another type.
+void rehearse_adapter() {
+    const gguf_context * file = gguf_init_from_file(read_path().c_str(), {/*no_alloc=*/true, nullptr});
+    if (!file) {
+        return;
+    }
+    for (const char * name : {"general.type", "general.architecture", "adapter.type"}) {
+        if (const int64_t key = gguf_find_key(file, name); key >= 0) {
+            gguf_get_val_str(file, key);
+        }
+    }
+    if (const int64_t key = gguf_find_key(file, "adapter.lora.alpha"); key >= 0) {
+        gguf_get_val_f32(file, key);
+    }
+}
+
+void report(const char * stage) {
+    std::puts(stage);
+    std::fflush(stdout);
+}
+
 }  // namespace
 
 int main(int argc, char ** argv) {
@@ -74,12 +96,13 @@ int main(int argc, char ** argv) {
         ggml_backend_load_all_from_path(argv[2]);
     }
     llama_backend_init();
-    std::puts("started");
-    std::fflush(stdout);
+    report("started");
     try {
-        std::string(argv[1]) == "model" ? rehearse_model() : rehearse_projector();
+        const std::string kind = argv[1];
+        kind == "model" ? rehearse_model() : kind == "projector" ? rehearse_projector() : rehearse_adapter();
     } catch (const std::exception &) {
         // The real load fails the same way, and reports it.
     }
+    report("survived");
     std::_Exit(0);
 }
