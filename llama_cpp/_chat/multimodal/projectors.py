@@ -10,11 +10,12 @@ from ..._native.model import Model
 from ..._native.projector import Projector
 
 
-@dataclass
+@dataclass(eq=False)
 class _Slot:
     address: int | None = None  # what `handler.mtmd_ctx` reads
     projector: Projector | None = None
     ours: bool = False
+    made_early: bool = False  # by a subclass, before the model's first call
 
 
 class Projectors:
@@ -42,6 +43,8 @@ class Projectors:
             slot = self._shown
             if address == slot.address:
                 return
+            if address is not None and slot not in self._slots.values():
+                slot = self._shown = self._spare
             # Whoever overwrites the pointer has, by custom, freed it. A leak is better than freeing it twice.
             if slot.projector is not None:
                 slot.projector.disown()
@@ -54,6 +57,7 @@ class Projectors:
             if model not in self._slots:
                 model.handle.check_open()
                 model_stack.callback(self._release, model, handler_stack)
+                self._spare.made_early = self._spare.address is not None
                 self._slots[model], self._spare = self._spare, _Slot()
             self._shown = self._slots[model]
             yield
@@ -106,4 +110,6 @@ class Projectors:
                     handler_stack.close()
             finally:
                 self._retire(slot)
-                self._shown = next(reversed(self._slots.values()), self._spare)
+                # A subclass's callback for an early pointer lies below this one, and has yet to read it.
+                if not (slot.made_early and slot.address):
+                    self._shown = next(reversed(self._slots.values()), self._spare)
