@@ -4,6 +4,7 @@ import ctypes
 import functools
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,6 +20,9 @@ def _library_file(name: str, folder: Path) -> Path | None:
         spellings = [f"lib{name}.dylib", f"lib{name}.so"]
     else:
         spellings = [f"lib{name}.so"]
+    if name.startswith("ggml"):
+        # A stock libllama links to the versioned file, of which a wheel's plain one is a separate copy.
+        spellings[:0] = [file.name for end in ("so.?", "?.dylib") for file in folder.glob(f"lib{name}.{end}")]
     return next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
 
 
@@ -71,10 +75,36 @@ def load(name: str) -> ctypes.CDLL:
     if name in ("mtmd", "llama-shim"):
         load("llama")  # First, so that they link to the one that the user chose.
     folder = _folder_of(name)
+    is_ours_on_theirs = folder == library_folder() != _folder_of("llama")
+    if name in ("mtmd", "llama-shim") and is_ours_on_theirs and _is_our_commit():
+        return _load_linked_to_chosen_build(name)
     library = load_shared_library(name, folder)
     if name == "llama" and _has_dynamic_backends(folder):
         _load_backends(folder)
     return library
+
+
+def _is_our_commit() -> bool:
+    """Whether the chosen llama.cpp was built from the same source as ours, on a system that can relink."""
+    ours = _library_file("ggml-base", library_folder())
+    if sys.platform != "linux" or ours is None or not hasattr(load("llama"), "ggml_commit"):
+        return False
+    read_commit = load("llama")["ggml_commit"]
+    read_commit.restype = ctypes.c_char_p
+    commit = re.match(rb"[0-9a-f]{7}", read_commit())
+    # Ours is read and not asked: once loaded, it would be linked in place of the chosen one.
+    return commit is not None and commit[0] in ours.read_bytes()
+
+
+def _load_linked_to_chosen_build(name: str) -> ctypes.CDLL:
+    """A stock build calls itself libllama.so.1, so the loader would add our libllama.so as a second copy."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as links:
+        for other in ("llama", "mtmd", "ggml", "ggml-base", "ggml-cpu", "llama-shim"):
+            if file := _library_file(other, _folder_of(other).absolute()):
+                Path(links, f"lib{other}.so").symlink_to(file)
+        return load_shared_library(name, Path(links))
 
 
 def _has_dynamic_backends(folder: Path) -> bool:

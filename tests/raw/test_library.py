@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from llama_cpp import _ctypes_extensions, _ggml, _library
+from tests.support import models
 from tests.support.process import run_python
 
 PRINT_FILES = """
@@ -33,6 +34,29 @@ def test_the_environment_names_other_folders(tmp_path):
         assert [Path(file).parent for file in files] == expected
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="renames ELF libraries")
+@pytest.mark.parametrize("same_commit", [True, False])
+def test_llama_runs_on_a_build_with_other_library_names_if_it_is_of_our_commit(tmp_path, same_commit):
+    folder, read_commit = copy_libraries(tmp_path / "lib"), _ggml.libggml_base["ggml_commit"]
+    read_commit.restype = ctypes.c_char_p
+    for file in list(folder.glob("*.so")):
+        # Stands in for a stock build's libllama.so.1, with a name of the same length.
+        content = file.read_bytes().replace(b"libllama.so\0", b"libllama.s1\0")
+        file.write_bytes(content if same_commit else content.replace(read_commit(), read_commit()[::-1]))
+    (folder / "libllama.s1").symlink_to("libllama.so")
+    code = """
+        import sys, llama_cpp
+        try:
+            llama_cpp.Llama(sys.argv[1], n_threads=1, verbose=False)("Hi", max_tokens=2)
+        except llama_cpp.ModelLoadError as error:
+            print(error)
+        else:
+            print(*{line.split(maxsplit=5)[5].strip() for line in open("/proc/self/maps") if "libllama.so" in line})
+    """
+    output = run_python(code, models.tiny(), env={"LLAMA_CPP_LIB_PATH": str(folder)}).stdout
+    assert output == f"{folder}/libllama.so\n" if same_commit else "names another llama.cpp" in output
+
+
 def test_the_raw_api_works_and_logs_where_the_shim_cannot_load(tmp_path):
     folder = copy_libraries(tmp_path / "lib")
     for shim in _library.library_folder().glob("*shim*"):
@@ -43,6 +67,13 @@ def test_the_raw_api_works_and_logs_where_the_shim_cannot_load(tmp_path):
         llama_cpp.llama_model_load_from_file(b"missing.gguf", llama_cpp.llama_model_default_params())
     """
     assert "ERROR:llama-cpp-python:" in run_python(code, env={"LLAMA_CPP_LIB_PATH": str(folder)}).stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names ELF libraries")
+def test_of_two_copies_of_ggml_the_versioned_one_is_loaded(tmp_path):
+    for name in ("libggml-base.so", "libggml-base.so.1"):
+        (tmp_path / name).symlink_to(_ggml.libggml_base._name)
+    assert _library.load_shared_library("ggml-base", tmp_path)._name.endswith(".so.1")
 
 
 def test_a_folder_without_the_library_is_an_error_that_names_it(tmp_path):
