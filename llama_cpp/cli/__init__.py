@@ -1,0 +1,58 @@
+"""The `llama-cpp` command."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from .._errors import LlamaError
+from . import _caption, _chat, _info
+from ._terminal import Parser, report
+
+__all__ = ["main"]
+
+_OVERVIEW = """commands:
+  chat      answer a prompt, or hold a conversation
+  caption   caption every picture in a folder
+  serve     run the OpenAI-compatible server
+  info      describe this build, and a model
+
+`llama-cpp COMMAND --help` lists a command's options."""
+
+
+def _serve(argv: list[str]) -> int:
+    from ..server.__main__ import main as serve
+
+    serve(argv)
+    return 0
+
+
+# Not subparsers: before Python 3.12 those cannot take an optional PROMPT after an option.
+_COMMANDS = {"chat": _chat.run, "caption": _caption.run, "serve": _serve, "info": _info.run}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = Parser("llama-cpp", epilog=_OVERVIEW, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=", ".join(_COMMANDS))
+    command = _COMMANDS[parser.parse_args(words[:1]).command]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        return command(words[1:])
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python's last flush must not complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if "--verbose" in words:
+            raise
+        explains_itself = isinstance(error, (LlamaError, OSError, ImportError))
+        report(error if explains_itself else f"{type(error).__name__}: {error}")
+        return 1
