@@ -48,9 +48,8 @@ class SamplingOptions:
     reasoning_start_in_prompt: bool = False
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.type in (int, float):
-                object.__setattr__(self, field.name, _number(field.name, getattr(self, field.name), field.type is int))
+        for name, whole in _NUMBERS:
+            object.__setattr__(self, name, _number(name, getattr(self, name), whole))
         for name in ("dry_seq_breakers", "reasoning_end"):
             object.__setattr__(self, name, _strings(name, getattr(self, name)))
         for name in ("reasoning_start", "reasoning_budget_message"):
@@ -62,6 +61,9 @@ class SamplingOptions:
                 raise InvalidArgumentError(f"{name} must not be negative, but is {getattr(self, name)}")
         if self.reasoning_budget >= 0 and not self.reasoning_end:
             raise InvalidArgumentError("reasoning_budget needs a reasoning_end to close the block with")
+
+
+_NUMBERS = [(field.name, field.type is int) for field in fields(SamplingOptions) if field.type in (int, float)]
 
 
 def _number(name: str, value: Any, whole: bool) -> float:
@@ -89,4 +91,5 @@ def _strings(name: str, value: Any) -> tuple[str, ...]:
     values = value if isinstance(value, list | tuple | set | frozenset) else [] if value is None else [value]
     for item in values:
         _check_string(name, item)
-    return tuple(filter(None, values))
+    # From a list: a tuple made from an iterator is resized, and leaves a block in CPython's free lists each time.
+    return tuple([item for item in values if item])
