@@ -3,9 +3,13 @@
 from typing import TYPE_CHECKING
 
 from . import llama_chat_format as llama_chat_format
+from ._ctypes_extensions import ctypes_function_for_shared_library as ctypes_function_for_shared_library
+from ._ctypes_extensions import load_shared_library as load_shared_library
 from ._errors import *  # noqa: F403
 from ._limits import limits as limits
+from ._logger import set_verbose as set_verbose
 from ._native.handle import live_handles as live_handles
+from ._utils import suppress_stdout_stderr as suppress_stdout_stderr
 from .llama import *  # noqa: F403
 from .llama_cpp import *  # noqa: F403
 from .llama_embedding import LlamaEmbedding as LlamaEmbedding

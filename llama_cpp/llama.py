@@ -58,9 +58,7 @@ class Llama(Batches, Embeddings, ForkNames):
     @cached_property
     def _batch(self) -> _internals.LlamaBatch:
         self._engine.check_open()
-        batch = _internals.LlamaBatch(n_tokens=self.n_batch, embd=0, n_seq_max=self._engine.context.n_seq_max)
-        self._stack.callback(batch.close)
-        return batch
+        return _internals.LlamaBatch(n_tokens=self.n_batch, embd=0, n_seq_max=self._engine.context.n_seq_max)
 
     @property
     def _sampler(self) -> Any:

@@ -14,6 +14,7 @@ from .._engine.engine import Engine
 from .._engine.options import checked_seed
 from .._errors import ArgumentTypeError
 from .._native import loading, log
+from .._native.context import Context
 from .._native.process import return_free_memory
 from ..llama_multimodal import MTMDChatHandler
 from ..llama_tokenizer import BaseLlamaTokenizer, LlamaTokenizer
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
 
 _DEFAULT_TEMPLATE = "chat_template.default"
 _PLAIN_ATTRIBUTES = "verbose tensor_split kv_overrides last_n_tokens_size lora_base lora_scale lora_path spm_infill"
-_INHERITED_BY_DRAFT = "n_gpu_layers n_threads n_threads_batch flash_attn n_parallel verbose verbosity"
+# A draft model given as a file is loaded like the main one, but for what describes that model alone.
+_DRAFT_OPTIONS: dict[str, Any] = dict.fromkeys(("kv_overrides", "mmproj_path", "progress_callback", "embedding"))
+_DRAFT_OPTIONS |= dict.fromkeys(("rope_freq_base", "rope_freq_scale"), 0)
 _NOT_KEPT = ("self", "kwargs", "chat_handler", "draft_model", "tokenizer", "progress_callback")
 
 
@@ -139,9 +142,7 @@ class LlamaBase:
         context = loading.load(options)
         model = context.model
         self._stack.callback(return_free_memory)
-        self._stack.callback(model.close)
-        self._engine = Engine(context, int(options["n_parallel"]), bool(options["logits_all"]))
-        self._stack.callback(self._engine.close)
+        self._engine = self._engine_for(context, logits_all=bool(options["logits_all"]))
         if self.lora_path:
             self._engine.adapters.load("default", self.lora_path, self.lora_scale)
             self._engine.runner.use_adapters(self._engine.adapters.mix())
@@ -183,13 +184,24 @@ class LlamaBase:
         return handler
 
     def _set_up_drafts(self, options: Mapping[str, Any]) -> None:
+        self._drafting: Engine | None = None
         if isinstance(self.draft_model, (str, os.PathLike)):
-            inherited = {name: options[name] for name in _INHERITED_BY_DRAFT.split()}
-            small = LlamaBase(self.draft_model, n_ctx=self._n_ctx, **inherited)
-            self._stack.callback(small.close)
-            self.draft_model = cast("Llama", small)
-        if isinstance(self.draft_model, LlamaBase):
+            context = loading.load({**options, **_DRAFT_OPTIONS, "model_path": self.draft_model, "n_ctx": self._n_ctx})
+            self._drafting = self._engine_for(context, logits_all=False)
+            check_draft_model(self._engine, self._drafting)
+        elif isinstance(self.draft_model, LlamaBase):
             check_draft_model(self._engine, self.draft_model._engine)
+
+    def _engine_for(self, context: Context, *, logits_all: bool) -> Engine:
+        self._stack.callback(context.model.close)
+        engine = Engine(context, int(self._options["n_parallel"]), logits_all)
+        self._stack.callback(engine.close)
+        return engine
+
+    def _draft_source(self) -> object:
+        if isinstance(self.draft_model, (str, os.PathLike)) and self._drafting:
+            return self._drafting
+        return self.draft_model._engine if isinstance(self.draft_model, LlamaBase) else self.draft_model
 
     def close(self) -> None:
         """Free the projector, the context and the model. Calls in flight on other threads raise `ClosedError`."""

@@ -23,7 +23,10 @@ from .speller import Entry, LogprobEntries, Speller, as_logprobs
 if TYPE_CHECKING:
     from .stateful import Stateful
 
-_PASSED_TO_GENERATE = ["top_k", "top_p", "min_p", "typical_p", "repeat_penalty", "frequency_penalty", "presence_penalty", "mirostat_mode", "mirostat_tau", "mirostat_eta"]
+_PASSED_TO_GENERATE = (
+    *("top_k", "top_p", "min_p", "typical_p", "repeat_penalty", "frequency_penalty", "presence_penalty"),
+    *("mirostat_mode", "mirostat_tau", "mirostat_eta"),
+)
 
 
 def complete(llama: Stateful, given: Any, keywords: Mapping[str, Any], scope: Scope) -> Generator[Any, None, None]:

@@ -26,8 +26,8 @@ def drafter_for(engine: Engine, draft_model: Any) -> Drafter | None:
         return None
     if type(draft_model) is LlamaPromptLookupDecoding:
         return Drafter(engine.model, draft_model._propose)
-    if hasattr(draft_model, "_engine"):
-        return Drafter(engine.model, functools.partial(_continue_greedily, draft_model._engine, engine.model.n_vocab))
+    if isinstance(draft_model, Engine):
+        return Drafter(engine.model, functools.partial(_continue_greedily, draft_model, engine.model.n_vocab))
     if not callable(draft_model):
         raise ArgumentTypeError("draft_model must be a LlamaDraftModel, a Llama, or the path of a small GGUF.")
     return Drafter(engine.model, lambda ids, _limit: draft_model(ids))

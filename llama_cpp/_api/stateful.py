@@ -201,7 +201,7 @@ class Stateful(LlamaBase):
                 request.report, request.ends_at = job.report, request.n + job.max_tokens
                 request.lookahead = _LOOKAHEAD if engine.n_parallel > 1 else 0
             request.picker = Picker(engine.model, sampling, logits_processor, stopping_criteria, bias, n_top)
-            request.drafter = drafter_for(engine, self.draft_model)
+            request.drafter = drafter_for(engine, self._draft_source())
 
         yield from engine.run(request, prepare)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import ArgumentTypeError, InvalidArgumentError
@@ -16,7 +16,7 @@ class Adapters(NamedTuple):
     """Memory made under one `tag` is never reused under another."""
 
     tag: str = ""
-    scaled: tuple[tuple[Handle, float], ...] = ()
+    scaled: Sequence[tuple[Handle, float]] = ()
 
 
 class _Loaded(NamedTuple):
@@ -57,7 +57,7 @@ class AdapterShelf:
         if not chosen:
             return Adapters()
         tag = hashlib.sha256(repr(sorted(repr((loaded.identity, scale)) for loaded, scale in chosen)).encode())
-        return Adapters(tag.hexdigest()[:16], tuple((loaded.handle, scale) for loaded, scale in chosen))
+        return Adapters(tag.hexdigest()[:16], [(loaded.handle, scale) for loaded, scale in chosen])
 
     def _named(self, name: str) -> _Loaded:
         if name not in self._loaded:

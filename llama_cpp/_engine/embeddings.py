@@ -61,9 +61,7 @@ def embed(engine: Engine, inputs: list[list[int]]) -> list[Floats]:
     """For each input a vector or, without pooling, a row for each token."""
     scope, context = engine.begin_call(), engine.context
     results: dict[int, Floats] = {}
-    offloaded = engine.model.params.n_gpu_layers and raw.llama_supports_gpu_offload()
-    target = min(longest_input(engine)[0], context.n_batch if offloaded else _CPU_BATCH_TOKENS)
-    for pack in _packs([len(tokens) for tokens in inputs], target, context.n_seq_max):
+    for pack in _packs(engine, [len(tokens) for tokens in inputs]):
         spans = [Span(seq, 0, np.array(inputs[i], np.intc), len(inputs[i])) for seq, i in enumerate(pack)]
         rows = None
         while rows is None:
@@ -100,12 +98,18 @@ def _evaluate(engine: Engine, spans: list[Span]) -> list[Floats] | None:
                 context.truncate(span.sequence, 0)
 
 
-def _packs(lengths: Listing[int], target: int, most_inputs: int) -> Iterator[list[int]]:
-    """Indices of inputs, grouped by similar length into batches of at most `target` tokens, or of one input."""
+def _packs(engine: Engine, lengths: Listing[int]) -> Iterator[list[int]]:
+    """Indices of inputs, grouped into batches."""
+    target, order = longest_input(engine)[0], list(range(len(lengths)))
+    # Packing changes the rounding, and flash_attn=False promises llama-cpp-python's numbers.
+    if engine.context.params.flash_attn_type != raw.LLAMA_FLASH_ATTN_TYPE_DISABLED:
+        order.sort(key=lengths.__getitem__)
+        if not (engine.model.params.n_gpu_layers and raw.llama_supports_gpu_offload()):
+            target = min(target, _CPU_BATCH_TOKENS)
     pack: list[int] = []
     total = 0
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if pack and (total + lengths[index] > target or len(pack) == most_inputs):
+    for index in order:
+        if pack and (total + lengths[index] > target or len(pack) == engine.context.n_seq_max):
             yield pack
             pack, total = [], 0
         pack.append(index)

@@ -112,9 +112,10 @@ class Scheduler:
             return min(idle, key=lambda sequence: (sequence.n > 0, sequence.last_used))
         for sequence in allowed:
             holder = sequence.request
-            if holder and not holder.active:
-                if holder.thread == request.thread or now - holder.paused_at > PATIENCE_SECONDS:
-                    return sequence
+            if not holder or holder.active:
+                continue
+            if holder.thread == request.thread or now - holder.paused_at > PATIENCE_SECONDS:
+                return sequence
         return None
 
     def _has_room(self, request: Request) -> bool:

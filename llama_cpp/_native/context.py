@@ -13,13 +13,13 @@ from .. import llama_cpp as raw
 from .._errors import EngineError, ModelLoadError
 from .bridge import Flag, Function
 from .handle import Handle
-from .model import Model
+from .model import Model, load_watched
 
 Floats = npt.NDArray[np.single]
 Ids = npt.NDArray[np.intc]
 WHOLE_CONTEXT = -1
 
-_create = Function("shim_context_create", c_void_p, c_void_p, c_void_p)
+_create = Function("shim_context_create", c_void_p, c_void_p, c_void_p, *Flag.ARGTYPES)
 _create_batch = Function("shim_batch_create", c_void_p, c_void_p)
 _decode = Function("shim_decode", c_void_p, c_void_p, c_char_p, c_void_p, c_int32, *Flag.ARGTYPES)
 _copy_logits = Function("shim_copy_logits", c_void_p, c_int32, c_int32, c_int64, c_void_p)
@@ -48,7 +48,7 @@ class Context:
         try:
             self.handle = Handle.create(
                 "context",
-                _create,
+                load_watched(_create, self.cancel),
                 model.handle,
                 ctypes.addressof(params),
                 free=raw.llama_free,

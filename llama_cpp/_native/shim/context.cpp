@@ -38,8 +38,10 @@ void copy_row(float * out, const float * row, size_t width) {
 
 }  // namespace
 
-SHIM_API int64_t shim_context_create(llama_context ** out, llama_model * model, const llama_context_params * given) {
+SHIM_API int64_t shim_context_create(llama_context ** out, llama_model * model, const llama_context_params * given,
+                                     const int32_t * flag, bool on_main_thread) {
     return shim::guarded([&] {
+        shim::Watch watch(flag, on_main_thread);
         llama_context_params params = *given;
         if (!params.abort_callback) {
             // The CPU backend polls this on the thread that called it.
