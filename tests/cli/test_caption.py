@@ -1,0 +1,109 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.cli.command import COMMAND, HOSTILE, QUICK, answer, is_inert, question, run, started
+from tests.support import models
+
+NAMES = ["below/blue.webp", "green.JPG", "red.png"]
+
+
+def words(folder, *more):
+    model, mmproj = models.tiny_vision()
+    return ["caption", model, str(folder), "--mmproj", mmproj, "--prompt", "What?", *QUICK, *map(str, more)]
+
+
+def captions(text):
+    records = [json.loads(line) for line in text.splitlines()]
+    by_file = {record["file"]: record["caption"] for record in records}
+    assert len(by_file) == len(records)
+    return by_file
+
+
+def test_each_picture_gets_its_own_caption_and_a_broken_one_is_passed_over(folder):
+    for name in ("broken.png", "notes.txt", "._red.png"):
+        (folder / name).write_text("no picture")
+    result = run(*words(folder), status=1)
+    expected = {name: answer(*models.tiny_vision(), question("What?", folder / name))["content"] for name in NAMES}
+    assert len(set(expected.values())) == len(NAMES)
+    assert captions(result.stdout) == {name: text.strip() for name, text in expected.items()}
+    complaint, summary = result.stderr.splitlines()
+    assert complaint.startswith("llama-cpp: broken.png: ")
+    assert "1 of 4" in summary
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse these names")
+def test_file_names_stay_text_and_are_recognised_again(folder, tmp_path):
+    odd = [f'{HOSTILE}\n{{"file": "red.png"}}.png', os.fsdecode(b"caf\xe9.png"), "日本\u2028.png"]
+    for name in odd:
+        shutil.copy(folder / "red.png", folder / name)
+    (folder / f"{HOSTILE}\nbroken.png").write_text("no picture")
+    output = tmp_path / "captions.jsonl"
+    for _ in range(2):
+        result = run(*words(folder, "-o", output), status=1)
+        assert is_inert(output.read_text() + result.stderr)
+        assert len(result.stderr.splitlines()) == 2
+        assert sorted(captions(output.read_text())) == sorted(NAMES + odd)
+
+
+@pytest.mark.parametrize("ending", ["", '\n{"fi', '\n{"file": "green.JPG", "caption": "A gre'])
+def test_a_second_run_keeps_whole_lines_and_repairs_the_last(folder, tmp_path, ending):
+    output = tmp_path / "captions.jsonl"
+    output.write_text('{"file": "red.png", "caption": "kept"}' + ending)
+    run(*words(folder, "-o", output))
+    found = captions(output.read_text())
+    assert sorted(found) == NAMES
+    assert found["red.png"] == "kept"
+
+
+@pytest.mark.parametrize("content", ["my thesis", '{"other": 1}\n'])
+def test_a_file_of_something_else_is_left_alone(folder, tmp_path, content):
+    output = tmp_path / "precious"
+    output.write_text(content)
+    assert "Line 1" in run(*words(folder, "-o", output), status=1).stderr
+    assert output.read_text() == content
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_an_interrupted_run_writes_only_whole_captions_and_resumes(folder, tmp_path):
+    copies = tmp_path / "copies"
+    copies.mkdir()
+    for number in range(60):
+        shutil.copy(folder / "red.png", copies / f"{number}.png")
+    output = tmp_path / "captions.jsonl"
+    arguments = words(copies, "-o", output, "--max-tokens", 100)
+    with started(*arguments) as child:
+        while child.poll() is None and not (output.exists() and output.stat().st_size):
+            time.sleep(0.005)
+        child.send_signal(signal.SIGINT)
+        assert child.wait() == 130
+    assert 0 < len(captions(output.read_text())) < 60
+    run(*arguments)
+    found = captions(output.read_text())
+    assert len(found) == 60
+    assert min(map(len, found.values())) >= 90  # each token is a character or more, and spaces are trimmed
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_shows_progress(folder):
+    import fcntl
+    import struct
+    import termios
+
+    screen, device = os.openpty()
+    fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    try:
+        result = subprocess.run(
+            [*COMMAND, *words(folder)], stdout=subprocess.PIPE, stderr=device, text=True, check=True
+        )
+        assert b"3/3" in os.read(screen, 65536)
+    finally:
+        os.close(screen)
+        os.close(device)
+    assert sorted(captions(result.stdout)) == NAMES

@@ -1,0 +1,139 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.cli.command import QUICK, answer, is_inert, question, run, started
+from tests.support import models
+from tests.support.hub import Hub
+
+# A tiny model never ends a reply by itself.
+ENDLESS = ["--n-threads", "1", "--n-ctx", "65536"]
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and pseudo-terminals")
+
+
+def test_a_prompt_after_pictures_is_answered(folder):
+    model, mmproj = models.tiny_vision()
+    (folder / "red.png").rename(folder / "data:red.png")
+    pictures = ["--image", "data:red.png", "--image", "green.JPG"]
+    result = run("chat", model, "--mmproj", mmproj, *pictures, "--system", "Be brief.", "Which?", *QUICK, cwd=folder)
+    system = {"role": "system", "content": "Be brief."}
+    expected = answer(model, mmproj, system, question("Which?", folder / "data:red.png", folder / "green.JPG"))
+    assert (result.stdout, result.stderr) == (expected["content"] + "\n", "")
+
+
+def test_piped_lines_are_one_conversation_and_a_dash_is_one_prompt():
+    first = answer(models.tiny(), None, question("one"))
+    second = answer(models.tiny(), None, question("one"), first, question("two"))
+    lines = run("chat", models.tiny(), *QUICK, input="one\n\ntwo\n").stdout.splitlines()
+    assert lines == [first["content"], second["content"]]
+    whole = answer(models.tiny(), None, question("one\ntwo"))
+    assert run("chat", models.tiny(), "-", *QUICK, input="one\ntwo").stdout == whole["content"] + "\n"
+
+
+def test_a_repository_brings_its_model_and_projector(folder, tmp_path):
+    model, mmproj = models.tiny_vision()
+    hub = Hub()
+    files = {"a-Q8.gguf": Path(model).read_bytes(), "a-Q4.gguf": b"", "mmproj.gguf": Path(mmproj).read_bytes()}
+    hub.publish("owner/tiny", files)
+    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    env |= {"no_proxy": "127.0.0.1"}
+    words = ["chat", "owner/tiny", "--mmproj", "mmproj*", "--image", folder / "red.png", "What?", *QUICK]
+    try:
+        ambiguous = run(*words, env=env, status=1)
+        chosen = run(*words, "--filename", "*Q8*", env=env)
+    finally:
+        hub.stop()
+    (line,) = ambiguous.stderr.splitlines()
+    assert "a-Q4.gguf" in line
+    assert chosen.stdout == answer(model, mmproj, question("What?", folder / "red.png"))["content"] + "\n"
+
+
+def test_control_characters_in_a_reply_are_spelled_out(tmp_path):
+    model = tmp_path / "escapes.gguf"
+    model.write_bytes(Path(models.tiny()).read_bytes())
+    reader = gguf.GGUFReader(model, "r+")
+    output = next(tensor.data for tensor in reader.tensors if tensor.name == "output.weight")
+    # Token n is the byte n. Of two opposite rows, one always has the largest logit.
+    row = np.array(output[ord("a")])
+    output[:], output[0x1B], output[0x0D] = 0, row, -row
+    reader.data.flush()
+    assert set(answer(str(model), None, question("hi"))["content"]) <= {"\x1b", "\r"}
+
+    printed = run("chat", model, "hi", *QUICK).stdout
+    assert is_inert(printed)
+    assert printed.count("\\x1b") + printed.count("\\r") == 12
+
+
+@posix
+@pytest.mark.parametrize("ending", ["interrupt", "reader leaves"])
+def test_a_reply_streams_and_ends_quietly(ending):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with started("chat", models.tiny(), "hi", *ENDLESS, **pipes) as child:
+        assert child.stdout.read(1)
+        if ending == "interrupt":
+            child.send_signal(signal.SIGINT)
+            child.stdout.read()
+        child.stdout.close()
+        assert (child.stderr.read(), child.wait()) == (b"", 130 if ending == "interrupt" else 141)
+
+
+class Terminal:
+    def __init__(self, screen, child):
+        self.screen, self.child = screen, child
+        self.read_until("\n> ")
+
+    def read_until(self, ending):
+        shown = "\n"
+        while not shown.endswith(ending):
+            shown += os.read(self.screen, 1).decode()
+        return shown
+
+    def type(self, line):
+        """The lines between the echo and the next prompt."""
+        os.write(self.screen, line.encode() + b"\n")
+        return self.read_until("\n> ").splitlines()[2:-1]
+
+
+@contextlib.contextmanager
+def on_terminal(*words):
+    screen, device = os.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
+    with open(screen, "rb"), started(*words, env=os.environ | {"TERM": "dumb"}, **streams) as child:
+        os.close(device)
+        yield Terminal(screen, child)
+
+
+@posix
+def test_a_conversation_on_a_terminal_outlives_a_bad_turn(folder):
+    model, mmproj = models.tiny_vision()
+    first = answer(model, mmproj, question("one"))
+    second = answer(model, mmproj, question("one"), first, question("two", folder / "red.png"))
+    with on_terminal("chat", model, "--mmproj", mmproj, *QUICK) as terminal:
+        assert terminal.type("one") == [first["content"]]
+        terminal.type("/image missing.png")
+        (complaint,) = terminal.type("lost")
+        assert "missing.png" in complaint
+        terminal.type(f"/image {folder / 'red.png'}")
+        assert terminal.type("two") == [second["content"]]
+        terminal.type("/clear")
+        assert terminal.type("one") == [first["content"]]
+        os.write(terminal.screen, b"\x04")
+        assert terminal.child.wait() == 0
+
+
+@posix
+def test_ctrl_c_on_a_terminal_stops_only_the_reply():
+    with on_terminal("chat", models.tiny(), *ENDLESS) as terminal:
+        for _ in range(2):
+            os.write(terminal.screen, b"hi\n")
+            terminal.read_until("hi\r\n")
+            assert os.read(terminal.screen, 1)
+            terminal.child.send_signal(signal.SIGINT)
+            assert "Traceback" not in terminal.read_until("\n> ")

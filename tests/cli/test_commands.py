@@ -1,0 +1,100 @@
+import json
+import shutil
+import subprocess
+import sysconfig
+import urllib.request
+from pathlib import Path
+
+import gguf
+import pytest
+
+import llama_cpp
+from tests.cli.command import HOSTILE, is_inert, run, started
+from tests.support import models, tiny_text
+from tests.support.ports import free_port, wait_for_port
+from tests.support.process import ROOT
+
+
+def facts(*words):
+    printed = run("info", *words).stdout
+    assert is_inert(printed)
+    return {label: value.strip() for label, _, value in (line.partition(":") for line in printed.splitlines())}
+
+
+def test_the_installed_command_runs():
+    command = shutil.which("llama-cpp", path=sysconfig.get_path("scripts"))
+    assert subprocess.check_output([command, "--version"], text=True).strip() == llama_cpp.__version__
+
+
+def test_info_describes_the_build():
+    found = facts()
+    assert found["version"] == llama_cpp.__version__
+    assert found["llama.cpp"] == json.loads((ROOT / "vendor" / "pin.json").read_text())["commit"][:9]
+    assert "CPU" in found["backends"].split(", ")
+    assert found["device"].endswith("GiB")
+    features = found["CPU features"].split()
+    assert features
+    assert all(f"{name.partition('=')[0]} = " in llama_cpp.llama_print_system_info().decode() for name in features)
+
+
+@pytest.mark.parametrize(
+    ("pair", "modalities"), [(models.tiny_vision, "text, image"), (models.tiny_audio, "text, audio")]
+)
+def test_info_describes_a_model(pair, modalities):
+    model, mmproj = pair()
+    found = facts(model, "--mmproj", mmproj)
+    n_parameters = sum(int(tensor.n_elements) for tensor in gguf.GGUFReader(model).tensors)
+    assert found["size"].startswith(f"{n_parameters:,} parameters")
+    assert found["context"] == str(tiny_text.CONTEXT)
+    assert found["template"] == f"default ({len(tiny_text.PARTS_TEMPLATE)} characters)"
+    assert found["modalities"] == modalities
+
+
+def test_info_keeps_metadata_and_file_names_text(tmp_path):
+    model = tmp_path / "odd\u202e.gguf"
+    start, hostile = b"{% for message in messages %}", HOSTILE.encode()
+    model.write_bytes(Path(models.tiny()).read_bytes().replace(start, hostile.ljust(len(start))))
+    assert facts(model)["model"].endswith("odd\\u202e.gguf")
+    template = run("info", model, "--template").stdout
+    assert is_inert(template)
+    assert template.startswith("\\x1b]0;owned")
+    assert template.endswith("{% endif %}\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        ([], 2, "COMMAND"),
+        (["chat", "TINY", "hi", f"--{HOSTILE}"], 2, "unrecognized"),
+        (["caption", "TINY", ".", "--n-parallel", "0"], 2, "above 0"),
+        (["chat", f"models/{HOSTILE}\n.gguf", "hi"], 1, "does not exist"),
+        (["chat", "CUT", "hi"], 1, "Failed to load"),
+        (["chat", "TINY", "--image", "red.png", "hi"], 1, "--mmproj"),
+        (["chat", "TINY", "--n-ctx", "256", "word " * 400], 1, "context"),
+        (["caption", "TINY", "missing"], 1, "missing"),
+        (["info", "TINY", "--mmproj", "TINY"], 1, "projector"),
+    ],
+)
+def test_an_error_is_one_line(folder, words, status, cause):
+    (folder / "cut.gguf").write_bytes(Path(models.tiny()).read_bytes()[:100_000])
+    paths = {"TINY": models.tiny(), "CUT": "cut.gguf"}
+    result = run(*(paths.get(word, word) for word in words), status=status, cwd=folder)
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("llama-cpp: ")
+    assert cause in line
+    assert is_inert(line)
+    assert result.stdout == ""
+
+
+def test_serve_answers():
+    port = free_port()
+    words = ["serve", "--model", models.tiny(), "--host", "127.0.0.1", "--port", str(port), "--n_threads", "1"]
+    body = json.dumps({"prompt": "hi", "max_tokens": 3}).encode()
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/completions", body, {"Content-Type": "application/json"}
+    )
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with started(*words) as child:
+        wait_for_port(port, child)
+        with direct.open(request) as response:
+            assert json.load(response)["usage"]["completion_tokens"] == 3
