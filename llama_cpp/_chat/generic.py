@@ -80,7 +80,7 @@ def generic_turn(llama: Llama, render: ChatFormatter, request: ChatRequest) -> T
         request = replace(request, messages=_calls_as_text(request.messages))
     if request.callable and not request.forced:
         # The formatter must not list the tools a second time, with another way to call them.
-        request = replace(request, tool_keywords=dict.fromkeys(request.tool_keywords))
+        request = request.without_tool_keywords()
         example = GENERIC.write("the tool's name", "its arguments as JSON")
         rule = "Answer in words when no tool is needed." if request.choice == "auto" else "You must call a tool now."
         instructions = f"{describe_tools(request)}\n\nTo call a tool, write:\n{example}\n{rule}"
@@ -96,8 +96,9 @@ def describe_tools(request: ChatRequest) -> str:
 def with_instructions(render: ChatFormatter, request: ChatRequest, instructions: str) -> list[Message]:
     """The messages with `instructions` in the system message or, if the format has none, in the user's first."""
     system: Message = {"role": "system", "content": instructions}
+    probe = replace(request, messages=[system, {"role": "user", "content": "a"}], prefill=False)
     try:
-        shown = "\0" in render(messages=[{**system, "content": "a\0a"}, {"role": "user", "content": "a"}]).prompt
+        shown = instructions in formatted(render, probe).prompt
     except ChatTemplateError:
         shown = False
     messages = list(request.messages)

@@ -111,9 +111,9 @@ class LlamaChatCompletionHandlerRegistry:
     """Every instance shows the same handlers."""
 
     _chat_handlers: ClassVar[dict[str, LlamaChatCompletionHandler]] = {}
-    _instances: ClassVar[dict[type, Any]] = {}
+    _instances: ClassVar[dict[type, LlamaChatCompletionHandlerRegistry]] = {}
 
-    def __new__(cls) -> Any:
+    def __new__(cls) -> LlamaChatCompletionHandlerRegistry:
         return cls._instances.setdefault(cls, super().__new__(cls))
 
     def register_chat_completion_handler(

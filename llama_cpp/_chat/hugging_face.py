@@ -36,6 +36,8 @@ def hf_tokenizer_config_to_chat_formatter(
     tokenizer_config: dict[str, Any], add_generation_prompt: bool = True
 ) -> ChatFormatter:
     """Formats with the config's template. `add_generation_prompt` appends an empty turn of the assistant."""
+    from jinja2 import Undefined
+
     config = as_dict(tokenizer_config, "tokenizer_config")
     source, bos, eos = (
         require_text(config, key, "tokenizer_config") for key in ("chat_template", "bos_token", "eos_token")
@@ -43,7 +45,8 @@ def hf_tokenizer_config_to_chat_formatter(
     cue = [{"role": "assistant", "content": ""}] if add_generation_prompt else []
 
     def format_with_config(messages: list[Any], **kwargs: Any) -> ChatFormatterResponse:
-        variables = {"bos_token": bos, "eos_token": eos, **kwargs}
+        # Templates that find no clock print a fixed date, and programs have been getting that prompt.
+        variables = {"bos_token": bos, "eos_token": eos, "strftime_now": Undefined(name="strftime_now"), **kwargs}
         prompt = template.render(source, messages=fit_content(source, [*messages, *cue]), **variables)
         return ChatFormatterResponse(prompt, [eos, bos], added_special=True)
 

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from itertools import pairwise
 from typing import Any
 
 from .._native.chat import control_pattern
@@ -21,7 +22,7 @@ class Masks:
     def hide(self, message: Message) -> Message:
         hidden = {key: self._hidden(value) for key, value in message.items()}
         parts = parts_of(hidden) or []
-        for part, following in zip(parts, parts[1:], strict=False):
+        for part, following in pairwise(parts):
             # A template may join two parts, each with half a token.
             if part.get("type") == following.get("type") == "text" and not part["text"][-1:].isspace():
                 part["text"] += self._masked("")
@@ -39,7 +40,8 @@ class Masks:
 
     def split(self, prompt: str) -> list[Text]:
         """The prompt, cut at the special tokens around each masked run: where a tokenizer would cut it too."""
-        parts, kept = [], []
+        parts: list[Text] = []
+        kept: list[str] = []
         for piece in self._control.split(prompt):
             if self._fence in piece:
                 text = self._mask.sub(lambda match: bytes.fromhex(match[1]).decode(), piece)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._errors import InvalidArgumentError
+from .._errors import ChatTemplateError, InvalidArgumentError
 from .._native.chat import Applied, Template, template_for
 from .._native.grammar import Grammar
 from . import gbnf
@@ -30,8 +30,10 @@ _DEEPEST = 128
 
 def native_turn(llama: Llama, formatter: Jinja2ChatFormatter, request: ChatRequest, uses_tools: bool) -> Turn | None:
     """None if the template has nothing to offer this request."""
-    template = template_for(llama._engine.model, formatter.template, formatter.bos_token, formatter.eos_token)
-    if template is None or (uses_tools and not template.writes_calls):
+    template = template_for(llama._engine.model, formatter.template, formatter.bos_token)
+    if template is None:
+        return None
+    if uses_tools and not template.writes_calls and not (request.callable and template.lists_tools):
         return None
     # llama.cpp's converter knows none of our limits, so ours reads each schema first.
     for function in request.callable:
@@ -42,7 +44,12 @@ def native_turn(llama: Llama, formatter: Jinja2ChatFormatter, request: ChatReque
         request = replace(request, messages=with_instructions(formatter, request, describe_tools(request)))
 
     with ExitStack() as parsers:
-        turn = _plan(llama, template, formatter, request, uses_tools, parsers)
+        try:
+            turn = _plan(llama, template, formatter, request, uses_tools, parsers)
+        except ChatTemplateError:
+            if uses_tools:
+                raise
+            return None  # Jinja2 may cope, or else says why not
         if turn and turn.parse:
             turn.release = parsers.pop_all().close
         return turn
@@ -67,7 +74,7 @@ def _plan(
     if request.callable:
         applied = apply("required" if calls_or_json else request.choice)
         if not applied.grammar and not apply("required").grammar:
-            return None  # it prints calls, but in no way that llama.cpp can read back
+            return None  # llama.cpp cannot tell how this template's model writes a call
     else:
         applied = apply("none", schema if thinks_before_json else None)
     thinking = _thinking(applied)
@@ -97,7 +104,8 @@ def _plan(
     if thinking:
         options = thinking.sampler_options() | {"reasoning_end": tuple(applied.thinking_ends)}
         turn.options.update({name: request.completion.get(name) or value for name, value in options.items()})
-    turn.parse = parse
+    if request.callable or request.split_reasoning or grammar:
+        turn.parse = parse
     turn.stop = [*(turn.stop or ()), *applied.stops]
     turn.shown = tokens_among(llama, *applied.markers, applied.thinking_start, *applied.thinking_ends)
     return turn
@@ -124,7 +132,8 @@ def _parser(applied: Applied, thinking: Thinking | None, request: ChatRequest) -
         said = Said(
             message["content"].removeprefix(before["content"]),
             message["reasoning"].removeprefix(before["reasoning"]),
-            [Call(**call) for call in message["calls"]],
+            # Only an id that names its function (Kimi's) means something. The template may refuse any other.
+            [Call(c["name"], c["arguments"], c["id"] if c["name"] in c["id"] else "") for c in message["calls"]],
         )
         return said if split or not thinking else thinking.left_in_content(text, said)
 
@@ -153,7 +162,7 @@ def _inputs(formatter: Jinja2ChatFormatter, request: ChatRequest, choice: str, s
         "messages": _messages(request.messages),
         "tools": [{"type": "function", "function": function} for function in functions],
         "tool_choice": choice,
-        "only_calls": choice == "required" and not request.prefill,
+        "eos": formatter.eos_token,
         "parallel_tool_calls": request.parallel,
         "schema": schema,
         "prefill": request.prefill,

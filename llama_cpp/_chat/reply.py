@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .formats import FORMATS, Layout, guess_chat_format_from_gguf_metadata
 from .formatter import ChatFormatter, Jinja2ChatFormatter
-from .generic import formatted, generic_turn, turn_from
+from .generic import complete_turn, formatted, generic_turn, turn_from
 from .messages import calls_of
 from .native import native_turn
 from .request import ChatRequest
@@ -36,13 +36,21 @@ def _plan(render: ChatFormatter, llama: Llama, request: ChatRequest) -> Turn:
         template = _template_of(llama, render, request)
         if template and (turn := native_turn(llama, template, request, uses_tools)):
             return turn
-        if not template and request.choice == "auto" and not isinstance(render, Layout):
-            # A program's own formatter that prints the tools has its own way to read the calls.
-            result = formatted(render, request)
-            without_tools = replace(request, tool_keywords=dict.fromkeys(request.tool_keywords))
-            if result.prompt != formatted(render, without_tools).prompt:
-                return turn_from(llama, result, request)
+        if not template and (request.forced or request.choice != "required") and _prints_tools(render, request):
+            # Such a program has its own way to show calls and to read them.
+            request = request if request.forced else replace(request, choice="none")
+            return complete_turn(llama, turn_from(llama, formatted(render, request), request), request)
     return generic_turn(llama, render, request)
+
+
+def _prints_tools(render: ChatFormatter, request: ChatRequest) -> bool:
+    if not request.functions or isinstance(render, Layout):
+        return False
+    prompt = formatted(render, request).prompt
+    try:
+        return prompt != formatted(render, request.without_tool_keywords()).prompt
+    except (TypeError, AttributeError):
+        return True  # it cannot do without them
 
 
 def _template_of(llama: Llama, render: ChatFormatter, request: ChatRequest) -> Jinja2ChatFormatter | None:

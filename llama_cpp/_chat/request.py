@@ -1,7 +1,7 @@
 """A chat handler's keywords, checked and sorted by who reads them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._engine.options import COMPLETION_OPTIONS
@@ -44,6 +44,9 @@ class ChatRequest:
     def watches_reasoning(self) -> bool:
         budget = self.completion.get("reasoning_budget")
         return self.split_reasoning or budget not in (None, -1)
+
+    def without_tool_keywords(self) -> "ChatRequest":
+        return replace(self, tool_keywords=dict.fromkeys(_TOOL_KEYWORDS))
 
 
 def read_request(messages: Any, options: Mapping[str, Any]) -> ChatRequest:

@@ -77,5 +77,7 @@ def take_turn(
 def _tokenize(llama: Llama, parts: list[Text], add_special: bool) -> Prompt:
     tokens: list[int] = []
     for index, part in enumerate(parts):
-        tokens += llama.tokenize(part.text, add_bos=add_special and index == 0, special=part.special)
+        # A Hugging Face tokenizer reads special tokens whatever it is told.
+        tokenize = llama.tokenize if part.special else llama._engine.model.tokenize
+        tokens += tokenize(part.text, add_bos=add_special and index == 0, special=part.special)
     return Prompt(tokens)

@@ -90,16 +90,16 @@ class Template:
         return Applied(parser, **fields)
 
 
-def template_for(model: Model, source: str, bos: str, eos: str) -> Template | None:
+def template_for(model: Model, source: str, bos: str) -> Template | None:
     """None for a template that llama.cpp's Jinja cannot read."""
-    description = json.dumps({"source": source, "bos": bos, "eos": eos}).encode()
+    description = json.dumps({"source": source, "bos": bos}).encode()
     with model.handle.lock:
         known = _templates.setdefault(model, {})
         if description not in known:
             if len(known) == _TEMPLATES_KEPT:
                 del known[next(iter(known))]
             try:
-                known[description] = Template(model.handle, description) if source else None
+                known[description] = Template(model.handle, description)
             except ChatTemplateError:
                 known[description] = None
         return known[description]

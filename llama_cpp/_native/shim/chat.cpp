@@ -43,15 +43,55 @@ common_chat_input marked(const std::string & text, const llama_token * tokens, s
 }
 
 // llama.cpp's grammar for a required call admits any text before it. A model that would rather talk is then
-// forbidden to stop, and runs on to the end of the context. This one admits only the thoughts and the calls.
-std::string grammar_without_content(common_peg_arena parser) {
+// forbidden to stop, and runs on to the end of the context.
+void forbid_content(common_peg_arena & parser) {
     for (common_peg_parser_id id = 0; id < parser.size(); id++) {
         const auto * tagged = std::get_if<common_peg_tag_parser>(&parser.get(id));
         if (tagged && tagged->tag == common_chat_peg_builder::CONTENT) {
             parser.get(id) = common_peg_space_parser{};
         }
     }
-    return build_grammar([&](const common_grammar_builder & builder) { parser.build_grammar(builder, false); });
+}
+
+// For the templates that wrap each JSON call in tags, llama.cpp repeats the calls whatever parallel_tool_calls says.
+bool forbid_second_call(common_peg_arena & parser) {
+    if (!parser.has_rule("tool-calls")) {
+        return false;
+    }
+    const auto * rule = std::get_if<common_peg_rule_parser>(&parser.get(parser.get_rule("tool-calls")));
+    auto * calls = rule ? std::get_if<common_peg_repetition_parser>(&parser.get(rule->child)) : nullptr;
+    if (calls) {
+        calls->max_count = 1;
+    }
+    return calls != nullptr;
+}
+
+std::string narrowed_grammar(const common_chat_params & applied, const common_chat_templates_inputs & inputs) {
+    if (applied.grammar.empty() || !inputs.json_schema.empty()) {
+        return applied.grammar;
+    }
+    common_peg_arena parser = applied.parser;
+    bool changed = !inputs.parallel_tool_calls && forbid_second_call(parser);
+    const bool required = inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED;
+    if (required && !applied.grammar_lazy && inputs.continue_final_message == COMMON_CHAT_CONTINUATION_NONE) {
+        forbid_content(parser);
+        changed = true;
+    }
+    const auto write = [&](const common_grammar_builder & builder) {
+        parser.build_grammar(builder, !required || applied.grammar_lazy);
+    };
+    return changed ? build_grammar(write) : applied.grammar;
+}
+
+// The listed ones leave out tokens that the family's own vocabulary shows anyway.
+std::vector<std::string> markers(const common_chat_params & applied) {
+    std::vector<std::string> found = applied.preserved_tokens;
+    for (common_peg_parser_id id = 0; id < applied.parser.size(); id++) {
+        if (const auto * token = std::get_if<common_peg_token_parser>(&applied.parser.get(id))) {
+            found.push_back(token->piece);
+        }
+    }
+    return found;
 }
 
 common_chat_templates_inputs read_inputs(const json & request) {
@@ -64,6 +104,7 @@ common_chat_templates_inputs read_inputs(const json & request) {
     inputs.enable_thinking = request.at("enable_thinking").get<bool>();
     inputs.continue_final_message = common_chat_continuation_parse(request.at("prefill"));
     inputs.reasoning_format = COMMON_REASONING_FORMAT_AUTO;
+    inputs.chat_template_kwargs["actual_eos_token"] = request.at("eos").dump();
     if (!request.at("schema").is_null()) {
         inputs.json_schema = request.at("schema").dump();
     }
@@ -119,10 +160,11 @@ SHIM_API int64_t shim_chat_template_new(common_chat_templates ** out, const llam
         std::call_once(silenced, common_log_set_verbosity_thold, -1);
 
         const json request = json::parse(text);
-        const std::string source = request.at("source");
-        shim::require(!source.empty(), shim::invalid_argument, "the template is empty");
+        // The analysis takes an EOS that follows a call for part of the call (Mistral Small 3.2), so it sees none.
+        const std::string source =
+            "{% set eos_token = actual_eos_token | default('') %}{{ '' }}" + request.at("source").get<std::string>();
         // Without the model, the prompt keeps the BOS that the template writes, as it does under Jinja2.
-        auto templates = common_chat_templates_init(nullptr, source, request.at("bos"), request.at("eos"));
+        auto templates = common_chat_templates_init(nullptr, source, request.at("bos"), "");
         common_chat_templates_set_specials(templates.get(), common_peg_tokens(tokenizing_vocab(model)));
         *out = templates.release();
         return shim::return_text(common_chat_templates_get_caps(*out).dump_safe());
@@ -137,19 +179,15 @@ SHIM_API int64_t shim_chat_template_free(common_chat_templates * templates) {
 SHIM_API int64_t shim_chat_apply(common_chat_parser_params ** out, const common_chat_templates * templates,
                                  const llama_model * model, const char * text) {
     return guarded([&] {
-        const json request = json::parse(text);
         const llama_vocab * vocab = tokenizing_vocab(model);
-        common_chat_params applied = common_chat_templates_apply(templates, read_inputs(request));
-        if (request.at("only_calls").get<bool>() && !applied.grammar.empty() && !applied.grammar_lazy) {
-            applied.grammar = grammar_without_content(applied.parser);
-        }
-
+        const common_chat_templates_inputs inputs = read_inputs(json::parse(text));
+        common_chat_params applied = common_chat_templates_apply(templates, inputs);
         const json result = {
             {"prompt", applied.prompt.str()},
             {"generation_prompt", applied.generation_prompt},
-            {"grammar", applied.grammar},
+            {"grammar", narrowed_grammar(applied, inputs)},
             {"triggers", applied.grammar_lazy ? trigger_patterns(applied.grammar_triggers) : json::array()},
-            {"markers", applied.preserved_tokens},
+            {"markers", markers(applied)},
             {"stops", applied.additional_stops},
             {"thinking_start", applied.thinking_start_tag},
             {"thinking_ends", applied.thinking_end_tags},
