@@ -26,6 +26,7 @@ if(GGML_BACKEND_DL AND NOT WIN32)
     target_compile_definitions(ggml INTERFACE GGML_BACKEND_SHARED)
 endif()
 
+include(cmake/patches.cmake)
 include(cmake/shim.cmake)
 include(cmake/rpc.cmake)
 include(cmake/install.cmake)
