@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
-from .._errors import MediaError
+from .._errors import ContextLengthError, MediaError
 from .._limits import limits
-from .._native.media import audio_seconds
+from .._native.media import audio_seconds, cells_without_sound
 from .._native.projector import Bitmap, Projector, Text
 from .audio import decode_audio
 from .bounds import Budget, exceeded
@@ -15,6 +15,8 @@ from .sources import describe, read_source
 
 Kind = Literal["image", "audio", "video"]
 Pieces = list[Bitmap | Text]
+
+_FEW_PICTURES = 8
 
 
 class Item(NamedTuple):
@@ -32,6 +34,16 @@ class Hooks(NamedTuple):
 def check_count(items: Sequence[Item]) -> None:
     if len(items) > limits.media_per_request:
         raise exceeded(f"The number of media parts, {len(items)},", "media_per_request")
+
+
+def check_fit(pieces: Pieces, projector: Projector, n_ctx: int) -> None:
+    """Refuse many pictures before they are preprocessed, which can take 50 MB for each, however small."""
+    count = sum(isinstance(piece, Bitmap) for piece in pieces)
+    if count > _FEW_PICTURES and (cells := cells_without_sound(projector, pieces)) > n_ctx:
+        raise ContextLengthError(
+            f"Prompt exceeds n_ctx: {cells} > {n_ctx}, with {count} pictures or frames. "
+            "Send fewer, or load the model with a larger n_ctx."
+        )
 
 
 @contextmanager

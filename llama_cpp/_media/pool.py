@@ -41,8 +41,11 @@ class _Jobs:
         for scope in later:
             scope.cancel()
 
-    def wait(self) -> None:
+    def run_on(self, threads: list[threading.Thread]) -> None:
         with self._changed:
+            # No job begins before all have started: a thread whose start is interrupted cannot be joined.
+            for thread in threads:
+                thread.start()
             while self._waiting or self._running:
                 self._changed.wait(0.2)  # On Windows, Ctrl-C does not end an untimed wait.
 
@@ -65,9 +68,7 @@ def run_jobs(job: Callable[[int], None], count: int, workers: int) -> None:
     caller.on_cancel.add(jobs.cancel)
     try:
         caller.raise_if_cancelled()
-        for thread in threads:
-            thread.start()
-        jobs.wait()
+        jobs.run_on(threads)
         caller.raise_if_cancelled()
         if jobs.failures:
             raise jobs.failures[min(jobs.failures)]

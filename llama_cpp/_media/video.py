@@ -76,7 +76,7 @@ def _probe(folder: Path) -> _Source:
     with _run("ffprobe", folder, "-select_streams", "V:0", "-show_entries", entries, "-of", "json") as out:
         text = out.read()
     report = json.loads(text)
-    stream = next(iter(report.get("streams", ())), {})
+    stream = (report.get("streams") or [{}])[0]
     if not (stream.get("width") and stream.get("height")):
         raise MediaError("it has no video stream, or one whose frames are too large or damaged")
     width = max(1, round(stream["width"] * (_number(stream.get("sample_aspect_ratio")) or 1)))

@@ -172,11 +172,18 @@ def test_a_file_that_changed_under_its_path_is_seen_anew(model, tmp_path):
         assert before != answer(llm, user(part(path))) == answer(fresh, user(part(path)))
 
 
-def test_pictures_that_overflow_the_context():
-    with load(n_ctx=256) as llm:
+@pytest.mark.parametrize("model", [models.tiny_vision, models.tiny_mrope, models.tiny_non_causal])
+def test_pictures_that_overflow_the_context(model):
+    many = user(*(part(noise(seed)) for seed in range(20)))
+    with load(model()) as roomy:
+        needed = len(prompt_ids(roomy, many))
+    with load(model(), n_ctx=256) as llm:
         expected = answer(llm, user(part(noise())))
         with pytest.raises(ContextLengthError):
-            chat(llm, user(*(part(noise(seed)) for seed in range(20))))
+            chat(llm, user(part(noise()), "x" * 250))
+        # Counted without BOS, and before any of them is preprocessed.
+        with pytest.raises(ContextLengthError, match=f"{needed - 1} > 256, with 20 pictures"):
+            chat(llm, many)
         assert answer(llm, user(part(noise()))) == expected
 
 

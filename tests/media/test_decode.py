@@ -32,6 +32,12 @@ def test_every_kind_of_source_and_part_gives_the_same_prompt(server, tmp_path):
         assert media_ids(llm, user(parts[0])) != media_ids(llm, user(part(noise(1))))
 
 
+def test_a_format_that_mtmd_does_not_know_logs_no_error(caplog, capfd):
+    with load() as llm:
+        assert answer(llm, user(part(encoded(noise(), "WEBP"))))
+    assert (caplog.text, capfd.readouterr().err) == ("", "")
+
+
 def test_images_are_fetched_at_once_and_keep_their_order(server):
     images = [noise(seed, (side, side)) for seed, side in enumerate((900, 8, 300, 30))]
     server.files.update({str(index): encoded(image) for index, image in enumerate(images)})

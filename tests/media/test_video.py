@@ -1,9 +1,11 @@
+import re
 import tempfile
 
 import numpy as np
 import psutil
 import pytest
 
+from llama_cpp import mtmd_cpp
 from llama_cpp._errors import MediaError, MediaLimitError
 from tests.support import models
 
@@ -41,6 +43,15 @@ def test_frames_are_merged_in_pairs_with_the_time_between(llm, tmp_path):
     assert text.count("□") == 6
     assert [piece.count("□") for piece in text.split("[0m5.00s]")] == [5, 1]
     assert "Video:[0m0.00s]" in text
+
+
+def test_a_projector_may_choose_frames_size_and_time_stamps(llm, tmp_path, monkeypatch):
+    # No test model is of such a family, so mtmd's answer for Qwen3-VL is stood in for.
+    advice = mtmd_cpp.mtmd_video_config(mtmd_cpp.MTMD_VIDEO_TEMPLATE_QWEN3VL, 2.0, 4, 32, 32)
+    monkeypatch.setattr(mtmd_cpp, "mtmd_get_video_config", lambda *_: advice)
+    messages = video(film(tmp_path / "a.mkv", range(10), fps=10))
+    assert re.findall(r"<([\d.]+) seconds>", prompt_text(llm, messages)) == ["0.1", "0.6"]
+    assert len(media_ids(llm, messages)) == 2 * 4
 
 
 def test_a_changed_second_frame_is_seen(llm, tmp_path):

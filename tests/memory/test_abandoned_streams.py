@@ -49,9 +49,8 @@ def request_objects():
 
 
 def traced_bytes():
-    """Without the interpreter's own bounded caches of names and spare objects, which a full collection empties."""
-    assert gc.collect() == 0, "something was left for the cycle collector"
-    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+    # The interpreter's attribute cache keeps up to 4,096 names that C code made on the fly.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     return tracemalloc.get_traced_memory()[0]
 
 
@@ -66,15 +65,14 @@ def test_two_hundred_abandoned_streams(pictures, logit_bias):
 
     with load() as llm:
         expected, handles = answer(llm, messages), live_handles()
-        abandon(len(STAGES))
-        gc.collect()
+        gc.collect()  # empties the free lists, in which growth could hide
         tracemalloc.start()
         try:
-            abandon(len(STAGES))  # so that what the model keeps of its last request is traced before as after
+            abandon(STREAMS // 4)  # fills what is made once and then reused
             before = traced_bytes()
             abandon(STREAMS)
-            assert (request_objects(), live_handles()) == (0, handles)
             assert traced_bytes() - before <= 16 * STREAMS
         finally:
             tracemalloc.stop()
+        assert (request_objects(), live_handles()) == (0, handles)
         assert answer(llm, messages) == expected

@@ -17,7 +17,7 @@ from ... import mtmd_cpp
 from ..._engine.prompt import Prompt
 from ..._errors import ArgumentTypeError, MediaError, ModelLoadError
 from ..._media.bounds import Budget
-from ..._media.decode import Hooks, Item, bitmap_of, check_count, decoded
+from ..._media.decode import Hooks, Item, bitmap_of, check_count, check_fit, decoded
 from ..._media.sources import read_source
 from ..._native.projector import Bitmap, Projector, Text
 from ..formatter import ChatFormatter
@@ -249,7 +249,9 @@ class MultimodalHandler(ABC):
             partial(self._adopt_bitmap, llama) if self._overrides("_create_bitmap_from_bytes") else None,
         )
         with decoded(items, projector, hooks, max(llama.n_threads_batch, _FEWEST_WORKERS)) as media:
-            return llama._engine.media_prompt(projector, fill(layout, media), True)
+            pieces = fill(layout, media)
+            check_fit(pieces, projector, llama.n_ctx())
+            return llama._engine.media_prompt(projector, pieces, True)
 
     def _overrides(self, hook: str) -> bool:
         """Whether it was replaced: by a subclass, on the instance, or by a patch of this class."""
