@@ -1,5 +1,5 @@
-# Sourced by the other scripts. Makes .venv, builds and installs the package there when something
-# has changed, and puts the venv on PATH. PYTHON chooses the interpreter; CMAKE_ARGS reaches the build.
+# Sourced as `. setup.sh EXTRA`. Makes .venv, builds and installs the package there with that extra when
+# something has changed, and puts the venv on PATH. PYTHON chooses the interpreter; CMAKE_ARGS reaches the build.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
@@ -22,10 +22,10 @@ build_inputs() {
 
 set_up() (
     cd "$root"
-    local python=${PYTHON:-python3} stamp=$venv/build-inputs inputs tool tools=()
+    local extra=$1 python=${PYTHON:-python3} stamp=$venv/build-inputs inputs tool tools=()
     inputs=$(build_inputs)
-    if [ -x "$venv/bin/python" ] && [ -d vendor/llama.cpp ] && [ "$inputs" = "$(cat "$stamp" 2>/dev/null)" ]; then
-        return
+    if [ -x "$venv/bin/python" ] && [ -d vendor/llama.cpp ] && [ -f "$stamp" ]; then
+        case $(cat "$stamp") in "$extra $inputs" | "all $inputs") return 0 ;; esac
     fi
 
     installed "${CXX:-c++}" || stop "A C++ compiler is needed: apt install build-essential, or xcode-select --install."
@@ -42,9 +42,9 @@ set_up() (
     done
     "$venv/bin/python" -m pip install --quiet --upgrade pip scikit-build-core ${tools[@]+"${tools[@]}"}
     # An isolated build would get new tool paths each time, and CMake would start over.
-    "$venv/bin/python" -m pip install --no-build-isolation --editable '.[all]'
-    echo "$inputs" >"$stamp"
+    "$venv/bin/python" -m pip install --no-build-isolation --editable ".[$extra]"
+    echo "$extra $inputs" >"$stamp"
 )
 
 export PATH=$venv/bin:$PATH
-set_up >&2
+set_up "$1" >&2
