@@ -18,7 +18,7 @@ add_library(llama-shim SHARED ${shim_sources})
 target_include_directories(llama-shim SYSTEM PRIVATE "${LLAMA_CPP_SOURCE_DIR}/src")
 target_compile_definitions(llama-shim PRIVATE SHIM_LLAMA_VERSION="${LLAMA_VERSION}")
 find_package(Threads REQUIRED)
-target_link_libraries(llama-shim PRIVATE shim-common mtmd Threads::Threads)
+target_link_libraries(llama-shim PRIVATE shim-common mtmd Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(llama-shim shim-common PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
 add_executable(llama-rehearsal "${PROJECT_SOURCE_DIR}/llama_cpp/_native/shim/rehearsal/main.cpp")
