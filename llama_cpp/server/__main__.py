@@ -1,0 +1,49 @@
+"""`python -m llama_cpp.server`."""
+
+import argparse
+import os
+import sys
+
+from .._errors import LlamaError
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Serve until SIGTERM or Ctrl-C. `argv` holds the flags; by default they are the process's own."""
+    try:
+        import uvicorn
+
+        from ._assembly import build_app
+        from ._config import settings_from
+        from .cli import _given, add_args_from_model
+        from .settings import Settings
+    except ModuleNotFoundError as error:
+        sys.exit(f'The server needs {error.name}. Install this package with its extra: pip install ".[server]"')
+
+    parser = argparse.ArgumentParser(description="Serve GGUF models through OpenAI's API.")
+    add_args_from_model(parser, Settings)
+    parser.add_argument("--config_file", help="A JSON or YAML file of settings and models. Flags beside it win.")
+    args = parser.parse_args(argv)
+    # As in llama-cpp-python, these three variables win even over flags.
+    flags = _given(Settings, args) | {name.lower(): os.environ[name] for name in ("HOST", "PORT") if os.getenv(name)}
+    try:
+        settings = settings_from(os.getenv("CONFIG_FILE") or args.config_file, flags)
+        if settings.ssl_keyfile and not settings.ssl_certfile:
+            sys.exit("ssl_keyfile needs ssl_certfile beside it.")
+        for path in (settings.ssl_keyfile, settings.ssl_certfile):
+            if path and not os.path.exists(path):
+                sys.exit(f"The TLS file {path} does not exist.")
+        app = build_app(settings, settings.models)
+    except (LlamaError, ValueError, OSError) as error:
+        sys.exit(str(error))
+    uvicorn.run(
+        app,
+        host=settings.host,
+        port=settings.port,
+        ssl_keyfile=settings.ssl_keyfile,
+        ssl_certfile=settings.ssl_certfile,
+        timeout_graceful_shutdown=settings.drain_timeout,
+    )
+
+
+if __name__ == "__main__":
+    main()

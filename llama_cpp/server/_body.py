@@ -1,0 +1,58 @@
+"""A request's body, read within limits and checked."""
+
+import codecs
+from typing import TypeVar
+
+import anyio
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from ._failures import HUNG_UP, Failure
+from .settings import ServerSettings
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+async def read_body(request: Request, kind: type[Body], settings: ServerSettings) -> Body:
+    data = await _receive(request, settings)
+    try:
+        # This parser refuses lone surrogates, and more than 200 levels of nesting.
+        content = from_json(data.removeprefix(codecs.BOM_UTF8), cache_strings="keys")
+    except ValueError as error:
+        reason = "is nested too deeply" if "recursion limit" in str(error) else f"is not valid JSON: {error}"
+        raise Failure(400, f"The request body {reason}.", "invalid_json") from None
+    if not isinstance(content, dict):
+        raise Failure(400, "The request body must be a JSON object.", "invalid_json")
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        problems = error.errors(include_input=False)
+    field = str(problems[0]["loc"][0])
+    # A field that may take several forms has a problem for each.
+    reasons = dict.fromkeys(p["msg"].removeprefix("Value error, ") for p in problems if p["loc"][0] == field)
+    raise Failure(400, f"{field}: {'; or: '.join(reasons)}.", param=field)
+
+
+async def _receive(request: Request, settings: ServerSettings) -> bytearray:
+    declared = request.headers.get("content-length", "")
+    _check_size(int(declared) if declared.isdecimal() else 0, settings)
+    data, more = bytearray(), True
+    while more:
+        try:
+            with anyio.fail_after(settings.client_timeout):
+                message = await request.receive()
+        except TimeoutError:
+            raise Failure(408, "The request body stopped coming.", headers={"connection": "close"}) from None
+        if message["type"] == "http.disconnect":
+            raise Failure(HUNG_UP, "The client hung up.")
+        data += message.get("body", b"")
+        _check_size(len(data), settings)
+        more = message.get("more_body", False)
+    return data
+
+
+def _check_size(size: int, settings: ServerSettings) -> None:
+    if size > settings.max_body_bytes:
+        message = f"The request body is larger than the server's max_body_bytes of {settings.max_body_bytes}."
+        raise Failure(413, message, "request_too_large")

@@ -1,0 +1,151 @@
+"""Answers one request: waits for its turn, runs its work in a thread, and stops that if the client leaves."""
+
+import asyncio
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import anyio
+from starlette.responses import Response
+from starlette.types import Receive, Send
+from starlette.types import Scope as Connection
+
+from .._api.threads import AsyncStream, in_thread
+from .._engine.scope import Scope
+from .._media.access import MediaAccess
+from ._failures import as_failure
+from ._gate import Gate, Loaded
+from ._json import JsonResponse, encode
+from ._metrics import Metrics
+from .settings import ServerSettings
+
+Json = dict[str, Any]
+Work = Callable[[Loaded], Json | Generator[Json, None, None]]
+
+_PING_SECONDS = 15.0
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Service:
+    """What the requests of one application share."""
+
+    def __init__(self, settings: ServerSettings, gate: Gate, metrics: Metrics) -> None:
+        self.settings, self.gate, self.metrics = settings, gate, metrics
+        self.media = MediaAccess(settings.media_root and settings.media_root.absolute(), tuple(settings.media_hosts))
+        self.streams: set[Scope] = set()
+
+    def interrupt_streams(self) -> None:
+        for scope in self.streams:
+            scope.cancel()
+
+
+class Reply(Response):
+    """Nothing is sent before the result or the first chunk exists, so that a bad request still gets its status."""
+
+    def __init__(self, service: Service, model: str | None, work: Work, *, usage_chunk: bool = False) -> None:
+        super().__init__()
+        self._service, self._model, self._work, self._usage_chunk = service, model, work, usage_chunk
+        self._scope = Scope()
+        self._streaming = False
+        self._ending = b"data: [DONE]\n\n"
+
+    async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
+        answer = asyncio.create_task(self._answer(send))
+        tasks = [answer, asyncio.create_task(_hang_up(receive)), asyncio.create_task(self._ping_until_stall(send))]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if answer.cancelled():
+            self._service.metrics.cancelled.inc()
+        elif response := answer.result():
+            await response(connection, receive, send)
+        else:
+            await send({"type": "http.response.body", "body": self._ending})
+
+    async def _answer(self, send: Send) -> Response | None:
+        """The response; or None, after a stream of which only the ending is still to be sent."""
+        joined = time.perf_counter()
+        try:
+            async with self._service.gate.turn(self._model) as loaded:
+                # The thread keeps the policy for good: the choices of a stream read their media as they start.
+                with self._service.media.applied():
+                    result = await in_thread(partial(self._run, loaded), self._scope)
+                if isinstance(result, Response):
+                    return result
+                async with result:
+                    await self._stream(result, send, joined)
+        except Exception as error:
+            if not self._streaming:
+                return as_failure(error).response()
+            self._ending = _event(as_failure(error).body())
+        return None
+
+    async def _stream(self, events: AsyncStream, send: Send, joined: float) -> None:
+        self._service.streams.add(self._scope)
+        try:
+            async for event in events:
+                if not self._streaming:
+                    self._service.metrics.first_token_seconds.observe(time.perf_counter() - joined)
+                    await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+                    self._streaming = True
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+        finally:
+            self._service.streams.discard(self._scope)
+
+    async def _ping_until_stall(self, send: Send) -> None:
+        """A send waits while the client does not read, and such a client must not keep its turn for ever."""
+        settings = self._service.settings
+        ping = b"" if settings.disable_ping_events else b": ping\n\n"
+        with suppress(OSError):  # TimeoutError is one
+            while True:
+                await asyncio.sleep(min(_PING_SECONDS, settings.client_timeout / 4))
+                if self._streaming:
+                    # Not asyncio.wait_for, which can swallow this task's cancellation before Python 3.12.
+                    with anyio.fail_after(settings.client_timeout):
+                        await send({"type": "http.response.body", "body": ping, "more_body": True})
+
+    def _run(self, loaded: Loaded) -> Response | Iterator[bytes]:
+        result = self._work(loaded)
+        if not isinstance(result, dict):
+            return self._events(loaded.name, result)
+        self._count(loaded.name, result)
+        return JsonResponse(result)
+
+    def _events(self, model: str, chunks: Generator[Json, None, None]) -> Iterator[bytes]:
+        with closing(chunks):
+            try:
+                for chunk in chunks:
+                    if not chunk["choices"]:
+                        self._count(model, chunk)
+                        if not self._usage_chunk:
+                            continue
+                    elif chunk["choices"][0]["finish_reason"] == "abort":
+                        chunk["choices"][0]["finish_reason"] = "length"  # OpenAI's clients know no "abort"
+                    yield _event(chunk)
+            except GeneratorExit:
+                # A cancelled completion ends at once, and its last chunk says what it has used.
+                for chunk in chunks if self._scope.cancelled else ():
+                    self._count(model, chunk)
+                raise
+
+    def _count(self, model: str, result: Json) -> None:
+        if usage := result.get("usage"):
+            self._service.metrics.count(model, usage)
+
+
+def _event(content: Json) -> bytes:
+    return b"data: %b\n\n" % encode(content)
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

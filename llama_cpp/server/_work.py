@@ -1,0 +1,127 @@
+"""What each route asks of the model. These functions block, and run in the request's thread."""
+
+import base64
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import llama_cpp as raw
+from .._api.embedding import _unit_length
+from .._engine.callbacks import LogitsProcessorList, MinTokensLogitsProcessor
+from .._engine.embeddings import check_embeds
+from .._engine.engine import Engine
+from .._engine.options import RANDOM_SEED, is_random
+from .._errors import ClosedError, EngineError
+from ..llama_grammar import LlamaGrammar
+from . import types
+from ._failures import Failure
+from ._gate import Loaded
+from ._reply import Json
+
+_NOT_FOR_LLAMA = {"best_of", "logit_bias_type", "min_tokens", "user"}
+
+
+def complete(body: types.CreateCompletionRequest, loaded: Loaded) -> Any:
+    prompt: Any = body.prompt
+    if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int)):
+        if len(prompt) > 1:
+            raise Failure(400, "A request takes one prompt. Send several requests; they are batched.", param="prompt")
+        prompt = prompt[0] if prompt else ""
+    return loaded.llama.create_completion(**_keywords(body, loaded) | {"prompt": prompt})
+
+
+def chat(body: types.CreateChatCompletionRequest, loaded: Loaded) -> Any:
+    keywords = _keywords(body, loaded)
+    keywords["reasoning_format"] = body.reasoning_format or loaded.settings.reasoning_format
+    keywords["top_logprobs"] = body.top_logprobs or 0
+    if body.reasoning_effort:
+        variables = body.chat_template_kwargs or {}
+        keywords["chat_template_kwargs"] = {"reasoning_effort": body.reasoning_effort, **variables}
+    return loaded.llama.create_chat_completion(**keywords)
+
+
+def _keywords(body: types.CreateCompletionRequest | types.CreateChatCompletionRequest, loaded: Loaded) -> Json:
+    llama = loaded.llama
+    _require(Engine.check_generates, loaded, "This model cannot generate text.")
+    keywords = body.model_dump(exclude=_NOT_FOR_LLAMA) | {"model": _shown_name(body.model, loaded)}
+    # The metrics need the counts, whether or not the client gets them.
+    keywords["stream_options"] = {"include_usage": True} if body.stream else None
+    if body.seed is None and is_random(loaded.settings.seed):
+        keywords["seed"] = RANDOM_SEED  # or it would follow from the seed of another client's request
+    keywords["grammar"] = LlamaGrammar.from_string(body.grammar) if body.grammar else None
+    if body.logit_bias and body.logit_bias_type == "tokens":
+        keywords["logit_bias"] = {
+            token: bias
+            for text, bias in body.logit_bias.items()
+            for token in llama.tokenize(text.encode(), add_bos=False, special=True)
+        }
+    if body.min_tokens:
+        bans = (MinTokensLogitsProcessor(body.min_tokens, token) for token in llama._engine.model.end_tokens)
+        keywords["logits_processor"] = LogitsProcessorList(bans)
+    return keywords
+
+
+def embed(body: types.CreateEmbeddingRequest, loaded: Loaded) -> Json:
+    llama = loaded.llama
+    _require(check_embeds, loaded, "This model gives no embeddings. Load one that does, with embedding set to true.")
+    if llama.pooling_type() == raw.LLAMA_POOLING_TYPE_RANK:
+        raise Failure(400, "This model is a reranker. Use /v1/rerank.", "model_not_supported", param="model")
+    if body.dimensions and body.dimensions > llama.n_embd_out():
+        raise Failure(400, f"This model's vectors have only {llama.n_embd_out()} dimensions.", param="dimensions")
+    single = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int))
+    inputs: Any = [body.input] if single else body.input
+    arrays, n_tokens = llama.embed(inputs, return_count=True, as_numpy=True)
+    vectors = []
+    for array in arrays:
+        vector = array.mean(axis=0) if array.ndim > 1 else array
+        vector = _unit_length(vector[: body.dimensions]) if body.dimensions else vector
+        packed = body.encoding_format == "base64"
+        vectors.append(base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode() if packed else vector.tolist())
+    return dict(llama._embedding_response(vectors, n_tokens, _shown_name(body.model, loaded)))
+
+
+def rerank(body: types.RerankRequest, loaded: Loaded) -> Json:
+    advice = "This model cannot rerank. Load a reranker, with embedding set to true and pooling_type to 4."
+    _require(_check_reranks, loaded, advice)
+    scores, n_tokens = loaded.llama._relevance(body.query, body.documents)
+    results = [
+        {"index": index, "relevance_score": scores[index]}
+        | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
+        for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+    ]
+    usage = {"prompt_tokens": n_tokens, "total_tokens": n_tokens}
+    return {"object": "list", "model": _shown_name(body.model, loaded), "results": results, "usage": usage}
+
+
+def tokenize(body: types.TokenizeInputRequest, loaded: Loaded) -> Json:
+    return {"tokens": loaded.llama.tokenize(body.input.encode(), special=True)}
+
+
+def count_tokens(body: types.TokenizeInputRequest, loaded: Loaded) -> Json:
+    return {"count": len(tokenize(body, loaded)["tokens"])}
+
+
+def detokenize(body: types.DetokenizeInputRequest, loaded: Loaded) -> Json:
+    tokens = loaded.llama._engine.model.checked_tokens(body.tokens).tolist()
+    return {"text": loaded.llama.detokenize(tokens).decode(errors="replace")}
+
+
+def _shown_name(requested: str | None, loaded: Loaded) -> str:
+    return loaded.name if requested is None else requested
+
+
+def _check_reranks(engine: Engine) -> None:
+    check_embeds(engine)
+    if engine.context.pooling_type != raw.LLAMA_POOLING_TYPE_RANK or not engine.model.n_rank_scores:
+        raise EngineError
+
+
+def _require(check: Callable[[Engine], None], loaded: Loaded, advice: str) -> None:
+    """A model of the wrong kind is the request's fault; any later `EngineError` is the server's."""
+    try:
+        check(loaded.llama._engine)
+    except ClosedError:
+        raise
+    except EngineError:
+        raise Failure(400, advice, "model_not_supported", param="model") from None
