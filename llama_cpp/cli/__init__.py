@@ -25,7 +25,13 @@ _OVERVIEW = """commands:
 def _serve(argv: list[str]) -> int:
     from ..server.__main__ import main as serve
 
-    serve(argv)
+    try:
+        serve(argv)
+    except SystemExit as ending:
+        if not isinstance(ending.code, str):
+            raise
+        report(ending.code)
+        return 1
     return 0
 
 
