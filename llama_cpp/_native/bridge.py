@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import threading
+from array import array
 from typing import Any
 
 from .. import _library
@@ -87,14 +88,14 @@ class Function:
                 finish_postponed_closes()
 
 
-_take_text = Function("shim_take_text", ctypes.c_char_p, ctypes.c_int64)
+_take_text = Function("shim_take_text", ctypes.c_void_p, ctypes.c_int64)
 
 
 def take_text(size: int) -> bytes:
     """What the last call passed to `shim::return_text`; `size` is that call's result."""
-    buffer = ctypes.create_string_buffer(size)
-    _take_text(buffer, size)
-    return buffer.raw
+    buffer = array("B", bytes(size))  # a ctypes array would make a new, cyclic type for each size
+    _take_text(*buffer.buffer_info())
+    return buffer.tobytes()
 
 
 class Flag:

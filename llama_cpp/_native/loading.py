@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import llama_cpp as raw
-from .._errors import ModelLoadError
+from .._errors import ArgumentTypeError, ModelLoadError
 from . import placement
 from .context import Context
 from .files import checked_gguf
+from .log import logger
 from .model import Model
 from .params import context_params, model_params, sized, whole_number
 from .process import start_backend
@@ -41,6 +42,8 @@ def _place_layers(
 ) -> None:
     if options["rpc_servers"]:
         placement.use_rpc_servers(model, options["rpc_servers"])
+        if not model.n_gpu_layers:
+            logger.warning("With n_gpu_layers=0 no layer goes to the rpc_servers. Pass n_gpu_layers=-1.")
     expert_layers = whole_number("n_cpu_moe", options["n_cpu_moe"], 0)
     if options["cpu_moe"] or expert_layers:
         placement.keep_experts_on_cpu(model, None if options["cpu_moe"] else min(expert_layers, _MAX_LAYERS))
@@ -52,6 +55,8 @@ def _place_layers(
 def _load_model(path: str, params: raw.llama_model_params, progress: Callable[[float], Any] | None) -> Model:
     if progress is None:
         return Model(path, params)
+    if not callable(progress):
+        raise ArgumentTypeError("progress_callback must be a function of the fraction loaded.")
     stoppers: list[BaseException] = []
 
     def report(fraction: float, _user_data: object) -> bool:

@@ -94,9 +94,9 @@ class Model:
         }
 
     def _meta(self, read: Callable[..., int], index: int) -> str:
-        buffer = ctypes.create_string_buffer(max(read(self.handle.pointer, index, None, 0), 0) + 1)
-        read(self.handle.pointer, index, buffer, len(buffer))
-        return buffer.value.decode(errors="replace")
+        buffer = array("B", bytes(max(read(self.handle.pointer, index, None, 0), 0) + 1))
+        read(self.handle.pointer, index, c_char_p(buffer.buffer_info()[0]), len(buffer))
+        return buffer[:-1].tobytes().decode(errors="replace")
 
     @property
     def vocab(self) -> int:

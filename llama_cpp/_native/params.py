@@ -3,7 +3,7 @@
 import ctypes
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .. import llama_cpp as raw
@@ -60,6 +60,8 @@ def model_params(options: Mapping[str, Any]) -> raw.llama_model_params:
     if options["tensor_split"] is not None:
         params.tensor_split = _tensor_split(options["tensor_split"])
     if options["kv_overrides"]:
+        if not isinstance(options["kv_overrides"], Mapping):
+            raise ArgumentTypeError("kv_overrides must be a dict of metadata keys and their values.")
         overrides = [_override(key, value) for key, value in options["kv_overrides"].items()]
         params.kv_overrides = (raw.llama_model_kv_override * (len(overrides) + 1))(*overrides)
     return params
@@ -68,9 +70,10 @@ def model_params(options: Mapping[str, Any]) -> raw.llama_model_params:
 def context_params(options: Mapping[str, Any]) -> raw.llama_context_params:
     params = raw.llama_context_default_params()
     n_ctx = whole_number("n_ctx", options["n_ctx"], 0, _MAX_CONTEXT)
-    params.n_batch = whole_number("n_batch", options["n_batch"], 1)
-    params.n_ubatch = whole_number("n_ubatch", options["n_ubatch"], 0)
     params.n_seq_max = whole_number("n_parallel", options["n_parallel"], 1, raw.llama_max_parallel_sequences())
+    # llama.cpp aborts unless a batch, which is no larger than the context, has a token for each sequence.
+    params.n_batch = max(whole_number("n_batch", options["n_batch"], 1), params.n_seq_max)
+    params.n_ubatch = max(whole_number("n_ubatch", options["n_ubatch"], 0) or params.n_batch, params.n_seq_max)
     for name in ("n_threads", "n_threads_batch"):
         count = whole_number(name, options[name] or 0, -1, _MAX_THREADS)
         setattr(params, name, count if count > 0 else min(usable_cores(), _MAX_THREADS))
@@ -89,16 +92,16 @@ def context_params(options: Mapping[str, Any]) -> raw.llama_context_params:
     flash = options["flash_attn"]
     params.flash_attn_type = raw.LLAMA_FLASH_ATTN_TYPE_AUTO if flash is None else int(bool(flash))
     params.kv_unified = params.embeddings or params.n_seq_max > 1
-    params.n_ctx = n_ctx
+    params.n_ctx = n_ctx and max(n_ctx, params.n_seq_max)
     return params
 
 
 def sized(params: raw.llama_context_params, n_ctx_train: int) -> raw.llama_context_params:
     """A copy in which an `n_ctx` of 0 is resolved, with the batch sizes and sequences that follow from it."""
     result = raw.llama_context_params.from_buffer_copy(params)
-    result.n_ctx = params.n_ctx or n_ctx_train
-    result.n_batch = max(min(params.n_batch, result.n_ctx or params.n_batch), params.n_seq_max)
-    result.n_ubatch = max(min(params.n_ubatch or result.n_batch, result.n_batch), params.n_seq_max)
+    result.n_ctx = params.n_ctx or (n_ctx_train and max(n_ctx_train, params.n_seq_max))
+    result.n_batch = min(params.n_batch, result.n_ctx or params.n_batch)
+    result.n_ubatch = min(params.n_ubatch, result.n_batch)
     if params.embeddings:
         result.n_seq_max = max(params.n_seq_max, min(result.n_ubatch, raw.llama_max_parallel_sequences()))
     return result
@@ -112,8 +115,10 @@ def _cache_type(name: str, value: Any) -> int:
     raise InvalidArgumentError(f"{name}={value!r} is not a type that the KV cache supports. Use one of: {known}.")
 
 
-def _tensor_split(shares: Sequence[float]) -> Any:
+def _tensor_split(shares: object) -> Any:
     most = raw.llama_max_devices()
+    if not isinstance(shares, Collection):
+        raise ArgumentTypeError(f"tensor_split must be a list with a share for each device, not {shares!r}.")
     if len(shares) > most:
         raise InvalidArgumentError(f"tensor_split has {len(shares)} entries, but LLAMA_MAX_DEVICES={most}.")
     return (ctypes.c_float * most)(*[real_number("tensor_split", share, 0) for share in shares])
@@ -137,6 +142,6 @@ def _override(key: str, value: object) -> raw.llama_model_kv_override:
 
 
 def _short_text(name: str, text: object, least: int = 0) -> bytes:
-    if not isinstance(text, str) or not least <= len(encoded := text.encode(errors="replace")) < 128:
+    if not isinstance(text, str) or "\0" in text or not least <= len(encoded := text.encode(errors="replace")) < 128:
         raise InvalidArgumentError(f"{name} is too long, empty or not text: it must be a str of under 128 bytes.")
     return encoded

@@ -30,7 +30,8 @@ def keep_experts_on_cpu(params: raw.llama_model_params, layers: int | None) -> N
 
 def use_rpc_servers(params: raw.llama_model_params, servers: str | Sequence[str]) -> None:
     """Offload to these workers first, then to the local GPUs."""
-    endpoints = [name.strip() for name in (servers.split(",") if isinstance(servers, str) else servers)]
+    names = servers if isinstance(servers, Sequence) and not isinstance(servers, str) else str(servers).split(",")
+    endpoints = [str(name).strip() for name in names]
     capacity, count = raw.llama_max_devices(), 0
     devices = (c_void_p * (capacity + 1))()
     for endpoint in (*endpoints, None):

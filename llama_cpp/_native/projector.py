@@ -3,12 +3,13 @@
 import ctypes
 import hashlib
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_uint32, c_void_p
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,13 +23,16 @@ from .model import Model, load_watched
 from .params import whole_number
 from .rehearsal import file_identity, rehearse_projector
 
-_load = Function("shim_projector_load", c_void_p, c_char_p, c_void_p, c_void_p, *Flag.ARGTYPES)
+_load = Function("shim_projector_load", c_void_p, c_char_p, c_int64, c_void_p, c_void_p, *Flag.ARGTYPES)
 _from_rgb = Function("shim_bitmap_from_rgb", c_void_p, c_uint32, c_uint32, c_char_p)
 _from_samples = Function("shim_bitmap_from_samples", c_void_p, c_void_p, c_int64)
 _set_id = Function("shim_bitmap_set_id", c_void_p, c_char_p)
 _create_chunks = Function("shim_chunks_create", c_void_p, c_void_p, c_void_p, c_int64, c_bool)
 _encode = Function("shim_chunk_encode", c_void_p, c_void_p, c_void_p, c_int64, *Flag.ARGTYPES)
 _decode = Function("shim_chunk_decode", c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32, *Flag.ARGTYPES)
+
+# One type for all sizes: ctypes makes a new, cyclic one for each length, and `cast` makes a cycle too.
+_AnyBytes = ctypes.c_char * (sys.maxsize // 2)
 
 
 class Text(NamedTuple):
@@ -46,8 +50,8 @@ class Bitmap:
             bitmap = handle.pointer
             digest = hashlib.sha256(b"%d %d " % (mtmd.mtmd_bitmap_get_nx(bitmap), mtmd.mtmd_bitmap_get_ny(bitmap)))
             if size := mtmd.mtmd_bitmap_get_n_bytes(bitmap):
-                address = ctypes.cast(mtmd.mtmd_bitmap_get_data(bitmap), c_void_p).value or 0
-                digest.update((ctypes.c_char * size).from_address(address))
+                address = ctypes.addressof(mtmd.mtmd_bitmap_get_data(bitmap).contents)
+                digest.update(memoryview(_AnyBytes.from_address(address))[:size])
             self.digest = digest.hexdigest().encode()
         except BaseException:
             handle.close()
@@ -96,9 +100,13 @@ class MediaChunk:
     def encode(self, cancel: Flag) -> Floats:
         projector = self.projector
         rows = np.empty((self.n_cells, projector.model.n_embd_inp), np.single)
-        with projector.handle.lock, self._owner.lock:
-            self._owner.check_open()
-            _encode(projector.handle, self._address, rows.ctypes.data, rows.size, *cancel.watch())
+        try:
+            with projector.handle.lock, self._owner.lock:
+                self._owner.check_open()
+                _encode(projector.handle, self._address, rows.ctypes.data, rows.size, *cancel.watch())
+        except OutOfMemoryError:
+            projector.close()  # ggml would use the buffer that it did not get; the next request loads a new one
+            raise
         return rows
 
     def decode(self, context: Context, rows: Floats, sequence: int, position: int) -> None:
@@ -146,6 +154,7 @@ class Projector:
                 "projector",
                 load_watched(_load, model.closing),
                 os.fsencode(path),
+                os.path.getsize(path),
                 model.handle,
                 ctypes.addressof(params),
                 free=mtmd.mtmd_free,
@@ -153,9 +162,8 @@ class Projector:
             )
         except EngineError as error:
             model.handle.check_open()
-            raise ModelLoadError(
-                f"Failed to load mtmd context from: {path}. {error}. Is it the mmproj file of this model?"
-            ) from None
+            hint = "" if isinstance(error, OutOfMemoryError) else " Is it the mmproj file of this model?"
+            raise ModelLoadError(f"Failed to load mtmd context from: {path}. {error}.{hint}") from None
         return cls(model, handle, (file_identity(path), least, most))
 
     @classmethod
@@ -175,14 +183,15 @@ class Projector:
     def split(self, parts: Sequence[Text | Bitmap], add_special: bool) -> tuple[Handle, list[list[int] | MediaChunk]]:
         """Tokenize the texts and preprocess the bitmaps. The chunks live as long as the returned handle."""
         _name_bitmaps([part for part in parts if isinstance(part, Bitmap)])
-        pointers = (ctypes.POINTER(mtmd.mtmd_input_part) * len(parts))(*map(_input_part, parts))
+        structs = [_input_part(part) for part in parts]
+        pointers = np.array([ctypes.addressof(struct) for struct in structs], np.uintp)
         with self.handle.lock:
             try:
                 owner = Handle.create(
                     "chunks",
                     _create_chunks,
                     self.handle,
-                    pointers,
+                    pointers.ctypes.data,
                     len(parts),
                     add_special,
                     free=mtmd.mtmd_input_chunks_free,
@@ -230,8 +239,8 @@ def _name_bitmaps(bitmaps: Sequence[Bitmap]) -> None:
             _set_id(bitmap.handle, b"%s%s#%d" % (bitmap.digest, merged, place))
 
 
-def _input_part(part: Text | Bitmap) -> Any:
+def _input_part(part: Text | Bitmap) -> mtmd.mtmd_input_part:
     if isinstance(part, Bitmap):
-        return ctypes.pointer(mtmd.mtmd_input_part(None, part.handle.pointer))
+        return mtmd.mtmd_input_part(None, part.handle.pointer)
     text = mtmd.mtmd_input_text(part.text, len(part.text), False, part.special)
-    return ctypes.pointer(mtmd.mtmd_input_part(ctypes.pointer(text), None))
+    return mtmd.mtmd_input_part(ctypes.pointer(text), None)

@@ -28,7 +28,8 @@ def rehearse_model(path: str, model: raw.llama_model_params, context: raw.llama_
 
 
 def rehearse_projector(path: str, image_min_tokens: int, image_max_tokens: int) -> None:
-    _rehearse("projector", struct.pack("ii", image_min_tokens, image_max_tokens), path, file_identity(path))
+    settings = struct.pack("=iiQ", image_min_tokens, image_max_tokens, os.path.getsize(path))
+    _rehearse("projector", settings, path, file_identity(path))
 
 
 def rehearse_adapter(path: str) -> None:
@@ -65,6 +66,6 @@ def _rehearse(kind: str, settings: bytes, path: str, _identity: tuple[int, ...])
     elif b"survived" not in child.stdout:  # a program that ignores SIGCHLD sees every exit status as 0
         reason = child.stderr.decode(errors="replace").strip()[-300:].rpartition("llama.cpp/")[2]
         raise ModelLoadError(
-            f"Failed to load {kind} from file: {path}. llama.cpp would crash on it "
+            f"Failed to load {kind} from file: {path}. llama.cpp cannot run it "
             f"({reason or f'exit status {child.returncode}'}). The file is damaged, or an option does not suit it."
         )

@@ -12,7 +12,9 @@ thread_local std::string returned_text;
 
 shim::Status shim::record_failure(Status status, const char * message) noexcept {
     std::snprintf(last_failure, sizeof last_failure, "%s", message);
-    return status;
+    // llama.cpp tells of most failed allocations only in words.
+    const bool no_memory = std::strstr(message, "failed to allocate") || std::strstr(message, "bad_alloc");
+    return status == failed && no_memory ? out_of_memory : status;
 }
 
 int64_t shim::return_text(std::string text) {
@@ -30,7 +32,7 @@ SHIM_API int64_t shim_take_text(char * out, int64_t size) {
     if (size != int64_t(text.size())) {
         return shim::record_failure(shim::failed, "another call replaced the result");
     }
-    std::memcpy(out, text.data(), size);
+    text.copy(out, size);
     return 0;
 }
 

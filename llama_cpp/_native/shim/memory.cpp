@@ -71,3 +71,13 @@ SHIM_API int64_t shim_state_write(llama_context * context, llama_seq_id sequence
         }
     });
 }
+
+// A decode that ran out of memory leaves cells that no sequence can remove, and a compute buffer that is not there.
+SHIM_API int64_t shim_memory_recover(llama_context * context, bool embeddings) {
+    return shim::guarded([&] {
+        llama_memory_clear(llama_get_memory(context), true);
+        // Each change of this setting makes the next decode reserve its buffers anew.
+        llama_set_embeddings(context, !embeddings);
+        llama_set_embeddings(context, embeddings);
+    });
+}

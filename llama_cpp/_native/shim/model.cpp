@@ -59,6 +59,9 @@ SHIM_API int64_t shim_model_load(llama_model ** out, const char * path, const ll
         if (!(*out = llama_model_load_from_file(path, params))) {
             shim::Watch::fail();
         }
+        const llama_hparams & sizes = (*out)->hparams;
+        require(params.vocab_only || (sizes.f_norm_eps >= 0 && sizes.f_norm_rms_eps >= 0), shim::failed,
+                "Its norm epsilon is negative or NaN, which aborts the first computation");
     });
 }
 

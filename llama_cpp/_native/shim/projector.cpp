@@ -1,11 +1,13 @@
 #include "shim.h"
 #include "stack.h"
 
+#include "ggml-cpp.h"
 #include "mtmd-helper.h"
 #include "mtmd.h"
 
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 using shim::require;
 
@@ -19,16 +21,32 @@ bool keep_encoding(ggml_tensor * node, bool asking_whether_to_pause, void *) {
     return !shim::Watch::fired();
 }
 
+// mtmd aborts when the weights do not fit, so ask for as much memory first.
+void check_room(size_t size, bool use_gpu) {
+    ggml_backend_dev_t gpu = use_gpu ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) : nullptr;
+    ggml_backend_buffer_type_t type = gpu ? ggml_backend_dev_buffer_type(gpu) : ggml_backend_cpu_buffer_type();
+    std::vector<ggml_backend_buffer_ptr> buffers;
+    while (size) {
+        const size_t part = std::min(size, ggml_backend_buft_get_max_size(type));
+        buffers.emplace_back(ggml_backend_buft_alloc_buffer(type, part));
+        require(bool(buffers.back()), shim::out_of_memory, "There is not enough memory for its weights");
+        size -= part;
+    }
+}
+
 }  // namespace
 
-SHIM_API int64_t shim_projector_load(mtmd_context ** out, const char * path, const llama_model * model,
+SHIM_API int64_t shim_projector_load(mtmd_context ** out, const char * path, int64_t size, const llama_model * model,
                                      const mtmd_context_params * given, const int32_t * flag, bool on_main_thread) {
     return shim::guarded([&] {
         shim::Watch watch(flag, on_main_thread);
         mtmd_context_params params = *given;
         params.progress_callback = [](float, void *) { return !shim::Watch::fired(); };
         params.cb_eval = keep_encoding;
-        if (!(*out = mtmd_init_from_file(path, model, params))) {
+        check_room(size, params.use_gpu);
+        *out = mtmd_init_from_file(path, model, params);
+        // mtmd only logs that it got no compute buffer, and would crash on the first picture.
+        if (!*out || shim::logged_errors().find("failed to allocate") != std::string::npos) {
             shim::Watch::fail();
         }
     });

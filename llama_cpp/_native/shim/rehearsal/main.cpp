@@ -28,6 +28,23 @@ std::string read_path() {
     return {std::istreambuf_iterator<char>(std::cin), {}};
 }
 
+[[noreturn]] void refuse(const std::string & reason) {
+    std::fputs(reason.c_str(), stderr);
+    std::_Exit(1);
+}
+
+// These pass the load and abort in the first computation, which a rehearsal without weights never reaches.
+void check_value(const std::string & key, double value) {
+    const auto mentions = [&](const char * word) { return key.find(word) != std::string::npos; };
+    if ((mentions("epsilon") && !(value >= 0)) || ((mentions("min_pixels") || mentions("max_pixels")) && value < 1)) {
+        refuse(key + " is " + std::to_string(value));
+    }
+}
+
+const gguf_context * read_metadata(const std::string & path) {
+    return gguf_init_from_file(path.c_str(), {/*no_alloc=*/true, nullptr});
+}
+
 void rehearse_model() {
     auto model_params = llama_model_default_params();
     model_params.vocab_only = read<bool>();
@@ -52,12 +69,29 @@ void rehearse_projector() {
     params.use_gpu = false;
     params.image_min_tokens = read<int32_t>();
     params.image_max_tokens = read<int32_t>();
-    mtmd_get_memory_usage(read_path().c_str(), params);
+    const auto file_size = read<uint64_t>();
+    const std::string path = read_path();
+    const gguf_context * file = read_metadata(path);
+    for (int64_t key = 0; file && key < gguf_get_n_kv(file); key++) {
+        if (gguf_get_kv_type(file, key) == GGUF_TYPE_FLOAT32) {
+            check_value(gguf_get_key(file, key), gguf_get_val_f32(file, key));
+        } else if (gguf_get_kv_type(file, key) == GGUF_TYPE_UINT32) {
+            check_value(gguf_get_key(file, key), gguf_get_val_u32(file, key));
+        }
+    }
+    // mtmd reads past the end of a truncated file without noticing.
+    for (int64_t i = 0; file && i < gguf_get_n_tensors(file); i++) {
+        const size_t end = gguf_get_data_offset(file) + gguf_get_tensor_offset(file, i) + gguf_get_tensor_size(file, i);
+        if (end > file_size) {
+            refuse("it ends before its last tensor; download it again");
+        }
+    }
+    mtmd_get_memory_usage(path.c_str(), params);
 }
 
 // The reads of llama.cpp's adapter loader that abort on a value of another type.
 void rehearse_adapter() {
-    const gguf_context * file = gguf_init_from_file(read_path().c_str(), {/*no_alloc=*/true, nullptr});
+    const gguf_context * file = read_metadata(read_path());
     if (!file) {
         return;
     }
