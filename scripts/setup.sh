@@ -42,7 +42,9 @@ set_up() (
     done
     "$venv/bin/python" -m pip install --quiet --upgrade pip scikit-build-core ${tools[@]+"${tools[@]}"}
     # An isolated build would get new tool paths each time, and CMake would start over.
-    "$venv/bin/python" -m pip install --no-build-isolation --editable ".[$extra]"
+    # RPC costs a few small files, and tests/distributed needs it.
+    "$venv/bin/python" -m pip install --no-build-isolation --config-settings cmake.define.GGML_RPC=ON \
+        --editable ".[$extra]"
     echo "$extra $inputs" >"$stamp"
 )
 
