@@ -8,6 +8,8 @@ endif()
 
 set(BUILD_SHARED_LIBS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# From CMake 4 on, this keeps the checkout's path out of llama.cpp's unity files, so that ccache can share them.
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 if(APPLE)
     set(CMAKE_INSTALL_RPATH "@loader_path")
