@@ -23,6 +23,8 @@ class Limits:
     schema_depth: int = 100
     schema_nodes: int = 100_000
 
+    served_logprobs: int = 1000
+
     encoder_cache_bytes: int = 256 * 2**20
     swap_bytes: int = 2**30
     checkpoint_bytes: int = 2**30

@@ -34,7 +34,8 @@ class LlamaEmbedding(Llama):
         **kwargs: Any,
     ) -> None:
         kwargs |= {"n_ctx": n_ctx, "n_batch": n_batch, "n_ubatch": n_ubatch, "pooling_type": pooling_type}
-        super().__init__(model_path, n_gpu_layers=n_gpu_layers, verbose=verbose, **kwargs | {"embedding": True})
+        kwargs |= {"n_gpu_layers": n_gpu_layers, "verbose": verbose, "embedding": True}
+        super().__init__(model_path, **kwargs)
 
     def embed(  # type: ignore[override]
         self,
@@ -78,5 +79,5 @@ def _normalized(vectors: Floats, order: int) -> Floats:
     if order < 0:
         return vectors
     norms = np.linalg.norm(vectors, order or np.inf, axis=-1, keepdims=True) / (1 if order else _INT16_PEAK)
-    scaled: Floats = vectors / np.where(norms, norms, 1)
+    scaled: Floats = (vectors / np.where(norms, norms, 1)).astype(np.single)
     return scaled

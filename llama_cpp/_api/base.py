@@ -258,8 +258,8 @@ class LlamaBase:
             revision=revision,
         )
         wants_projector = files.mmproj and not (kwargs.get("chat_handler") or kwargs.get("vocab_only"))
-        implied = files.options | ({"mmproj_path": files.mmproj} if wants_projector else {})
-        return cls(model_path=files.model, **(implied | kwargs))
+        projector: dict[str, Any] = {"mmproj_path": files.mmproj} if wants_projector else {}
+        return cls(model_path=files.model, **{**files.options, **projector, **kwargs})
 
     def abort(self) -> None:
         """End every call in progress, from any thread. Completions return their text so far."""
@@ -275,14 +275,16 @@ class LlamaBase:
 
     def load_lora(self, name: str, path: StrPath, scale: float = 0.0) -> None:
         """Load an adapter for requests to choose with `lora=`. Those that choose none get it at `scale`."""
-        with self._engine.exclusive():
-            self._engine.adapters.load(name, path, scale)
+        self._engine.exclusively(self._engine.adapters.load, name, path, scale)
 
     def unload_lora(self, name: str) -> None:
         """Free an adapter. A request that is using it raises `ClosedError`."""
-        with self._engine.exclusive():
+
+        def unload() -> None:
             self._engine.runner.use_adapters(self._engine.adapters.mix([]))
             self._engine.adapters.unload(name)
+
+        self._engine.exclusively(unload)
 
     def list_loras(self) -> list[str]:
         return self._engine.adapters.names()

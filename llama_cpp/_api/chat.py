@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from .. import llama_chat_format
+from .._chat.responses import closing_stream, convert_completion_to_chat
 from .._errors import ArgumentTypeError, CancelledError
 from .choices import with_choices
 from .text import TextCompletions, call_keywords
@@ -120,7 +121,7 @@ class ChatCompletions(TextCompletions):
             # Aborted while its media was being read: a completion in the cancelled scope gives the empty answer.
             passed = {name: keywords.get(name) for name in ("stream", "stream_options", "model")}
             empty: Any = TextCompletions.create_completion(self, [0], **passed)  # type: ignore[arg-type]
-            return llama_chat_format._convert_completion_to_chat(empty, stream=keywords["stream"])
+            return convert_completion_to_chat(empty, stream=keywords["stream"])
 
 
 _NEWER_KEYWORDS = frozenset(
@@ -137,9 +138,6 @@ def _as_object(kind: Any, response: dict[str, Any]) -> Any:
 
 
 def _as_objects(kind: Any, chunks: Any) -> Generator[Any, None, None]:
-    try:
+    with closing_stream(chunks):
         for chunk in chunks:
             yield _as_object(kind, chunk)
-    finally:
-        if hasattr(chunks, "close"):
-            chunks.close()

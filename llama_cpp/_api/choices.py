@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
+from .._chat.responses import closing_stream
 from .._engine.engine import Engine
 from .._engine.options import checked_seed, is_random
 from .._native.params import whole_number
@@ -36,16 +37,13 @@ def _joined(streams: Iterable[Generator[Any, None, None]]) -> Generator[Any, Non
     head: dict[str, Any] = {}
     usages = []
     for index, stream in enumerate(streams):
-        try:
+        with closing_stream(stream):
             for chunk in stream:
                 head = head or {key: chunk[key] for key in ("id", "object", "created", "model")}
                 if chunk["choices"]:
                     yield chunk | head | {"choices": [chunk["choices"][0] | {"index": index}]}
                 else:
                     usages.append(chunk["usage"])
-        finally:
-            if hasattr(stream, "close"):
-                stream.close()
     if usages:
         yield head | {"choices": [], "usage": _total(usages)}
 

@@ -49,9 +49,8 @@ class _Checkpoints:
         self._engine = engine
 
     def clear(self) -> None:
-        with self._engine.exclusive():
-            for sequence in self._engine.scheduler.sequences:
-                sequence.checkpoints.clear()
+        for sequence in self._engine.scheduler.sequences:
+            self._engine.exclusively(lambda held: held.checkpoints.clear(), sequence)
 
 
 def _model_getter(function: Any, *, of_vocab: bool = False) -> Any:

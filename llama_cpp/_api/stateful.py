@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -43,13 +44,7 @@ class Stateful(LlamaBase):
 
     @n_tokens.setter
     def n_tokens(self, count: int) -> None:
-        count = whole_number("n_tokens", count, 0, self._n_ctx)
-        sequence = self._engine.sequence
-        with self._engine.exclusive():
-            self._engine.runner.suspend(sequence)
-            sequence.filled_by_user |= count > sequence.n
-            sequence.needs_trim = True
-            sequence.move_to(count)
+        self._edit_sequence(self._engine.sequence.set_length, whole_number("n_tokens", count, 0, self._n_ctx))
 
     @property
     def input_ids(self) -> Ids:
@@ -58,10 +53,7 @@ class Stateful(LlamaBase):
     @input_ids.setter
     def input_ids(self, ids: Ids) -> None:
         if ids is not None:  # programs assign None to drop the buffer
-            sequence, given = self._engine.sequence, np.asarray(ids).reshape(-1)[: self._n_ctx]
-            with self._engine.exclusive():
-                self._engine.runner.suspend(sequence)
-                sequence.ids[: len(given)], sequence.logits = given, None
+            self._edit_sequence(self._engine.sequence.set_ids, np.asarray(ids).reshape(-1)[: self._n_ctx])
 
     @property
     def scores(self) -> Floats:
@@ -79,8 +71,7 @@ class Stateful(LlamaBase):
 
     @_logits_all.setter
     def _logits_all(self, wanted: bool) -> None:
-        with self._engine.exclusive():
-            self._engine.runner.keep_all_logits(bool(wanted))
+        self._engine.exclusively(self._engine.runner.keep_all_logits, bool(wanted))
 
     @property
     def _requires_eval(self) -> bool:
@@ -112,8 +103,7 @@ class Stateful(LlamaBase):
 
     def reset(self) -> None:
         """Forget all that was evaluated."""
-        with self._engine.exclusive():
-            self._engine.vacate()
+        self._engine.exclusively(self._engine.vacate)
 
     def eval(self, tokens: Sequence[int]) -> None:
         """Evaluate `tokens` after the first `n_tokens` of `input_ids`."""
@@ -121,8 +111,7 @@ class Stateful(LlamaBase):
         if added := engine.model.checked_tokens(tokens):
             self._evaluate(added)
         else:
-            with engine.exclusive():
-                engine.runner.memory.rewind(engine.sequence, self.n_tokens)
+            engine.exclusively(engine.runner.memory.rewind, engine.sequence, self.n_tokens)
 
     def sample(
         self,
@@ -206,10 +195,10 @@ class Stateful(LlamaBase):
         yield from engine.run(request, prepare)
 
     def save_state(self) -> LlamaState:
-        return snapshot.save(self._engine, self._seed)
+        return self._engine.exclusively(snapshot.save, self._engine, self._seed)
 
     def load_state(self, state: LlamaState) -> None:
-        snapshot.load(self._engine, state)
+        self._engine.exclusively(snapshot.load, self._engine, state)
         self.set_seed(state.seed)
 
     @staticmethod
@@ -228,12 +217,24 @@ class Stateful(LlamaBase):
         given |= {"temperature": arguments["temp"], "seed": sampler_seed(self._seed if seed is None else seed)}
         return dataclasses.replace(base or SamplingOptions(penalty_last_n=self.last_n_tokens_size), **given)
 
+    def _edit_sequence(self, edit: Callable[[Any], None], value: object) -> None:
+        """A paused stream that holds sequence 0 steps aside first, and resumes unharmed."""
+
+        def apply() -> None:
+            self._engine.runner.suspend(self._engine.sequence)
+            edit(value)
+
+        self._engine.exclusively(apply)
+
     def _as_prompt(self, tokens: Iterable[int]) -> Prompt:
         if isinstance(tokens, Prompt):
             return tokens
-        if isinstance(tokens, (str, bytes)) or not isinstance(tokens, Iterable):
-            raise ArgumentTypeError(f"Tokens must be a sequence of integers, not {type(tokens).__name__}.")
-        return Prompt(tokens)
+        try:
+            if isinstance(tokens, (str, bytes)):
+                raise TypeError(f"{type(tokens).__name__} is text")
+            return Prompt(map(operator.index, tokens))
+        except TypeError as error:
+            raise ArgumentTypeError(f"Tokens must be a sequence of integers: {error}.") from None
 
     def _evaluate(self, added: Iterable[int], *, for_logits: bool = False) -> None:
         engine = self._engine

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from .._chat.responses import closing_stream
 from .._engine.scope import Scope
 
 _CHUNKS_AHEAD = 16
@@ -69,15 +70,12 @@ class _Worker:
         result = call() if call else None
         if not isinstance(result, Iterator):
             return _Message("result", result)
-        try:
+        with closing_stream(result):
             self._send(_Message("stream"))
             self.permits.get()
             while not self._dropped and (chunk := next(result, self)) is not self:
                 self._send(_Message("chunk", chunk))
                 self.permits.get()
-        finally:
-            if hasattr(result, "close"):
-                result.close()
         return _Message("end")
 
     def _send(self, message: _Message) -> None:

@@ -11,6 +11,7 @@ from .._native.bridge import Interrupted
 from .._native.context import Floats, Span
 from .._native.log import logger
 from .engine import Engine
+from .scope import Scope
 
 # Attention spans the whole batch, so on a CPU small batches are the faster ones.
 _CPU_BATCH_TOKENS = 256
@@ -59,32 +60,29 @@ def check_embeds(engine: Engine) -> None:
 
 def embed(engine: Engine, inputs: list[list[int]]) -> list[Floats]:
     """For each input a vector or, without pooling, a row for each token."""
-    scope, context = engine.begin_call(), engine.context
+    scope = engine.begin_call()
     results: dict[int, Floats] = {}
     for pack in _packs(engine, [len(tokens) for tokens in inputs]):
         spans = [Span(seq, 0, np.array(inputs[i], np.intc), len(inputs[i])) for seq, i in enumerate(pack)]
         rows = None
         while rows is None:
-            with engine.exclusive():
-                context.cancel.clear()
-                try:
-                    scope.on_cancel.add(context.cancel.set)
-                    engine.check_open()
-                    scope.raise_if_cancelled()
-                    rows = _evaluate(engine, spans)
-                finally:
-                    scope.on_cancel.discard(context.cancel.set)
+            rows = engine.exclusively(_evaluate, engine, spans, scope)
         results.update(zip(pack, rows, strict=True))
     return [results[index] for index in range(len(inputs))]
 
 
-def _evaluate(engine: Engine, spans: list[Span]) -> list[Floats] | None:
+def _evaluate(engine: Engine, spans: list[Span], scope: Scope) -> list[Floats] | None:
+    """None if it was interrupted."""
     context = engine.context
     if context.has_memory:
         engine.vacate()
     engine.runner.use_adapters(engine.adapters.mix())
     context.output_embeddings(True)
+    context.cancel.clear()
     try:
+        scope.on_cancel.add(context.cancel.set)
+        engine.check_open()
+        scope.raise_if_cancelled()
         context.decode(spans)
         if context.pooling_type != raw.LLAMA_POOLING_TYPE_NONE:
             return list(context.embeddings(len(spans)))
@@ -93,6 +91,7 @@ def _evaluate(engine: Engine, spans: list[Span]) -> list[Floats] | None:
     except Interrupted:
         return None
     finally:
+        scope.on_cancel.discard(context.cancel.set)
         if context.has_memory:
             for span in spans:
                 context.truncate(span.sequence, 0)

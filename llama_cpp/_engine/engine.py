@@ -1,12 +1,14 @@
 """Lets any number of threads share one model. There is no worker: whoever waits for a token runs the next step."""
 
 import contextlib
+import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from collections.abc import Sequence as Listing
 from queue import Empty
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +23,9 @@ from .runner import Runner
 from .scheduler import PATIENCE_SECONDS
 from .scope import Scope, current_scope
 
+_Result = TypeVar("_Result")
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
 
 class Engine:
     def __init__(self, context: Context, n_parallel: int = 1, logits_all: bool = False) -> None:
@@ -34,6 +39,7 @@ class Engine:
         self._lock_owner: int | None = None
         self._untidy = self._stopped = False
         self._scopes: set[weakref.ref[Scope]] = set()
+        _engines.add(self)
 
     @property
     def closed(self) -> bool:
@@ -88,26 +94,26 @@ class Engine:
                 if (sent := (yield token)) is not None:
                     self._insert(request, sent)
         finally:
+            # No call comes before these, so that Ctrl-C cannot keep the request from being retired.
+            request.report.finish = request.report.finish or "abort"
+            self._untidy = True
             request.scope.on_cancel.discard(stop)
-            request.end("abort")
             request.take_error()
             if request in self.scheduler.requests():
                 self.interrupt_if_unwanted()
-                self._untidy = True
                 self._try_locked(None)
             else:
                 request.release()
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Run between two steps."""
+    def exclusively(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Call `work` between two steps. It is no context manager, since Ctrl-C could leave one holding the locks."""
         self.check_callable()
         try:
             with self._turnstile, self._lock:
                 try:
                     self._lock_owner = threading.get_ident()
                     self.check_open()
-                    yield
+                    return work(*arguments)
                 finally:
                     self._lock_owner = None
         finally:
@@ -118,7 +124,7 @@ class Engine:
             raise closed_error("model")
 
     def vacate(self, *, keep_sequence_zero: bool = False) -> None:
-        """Within `exclusive`: swap out every running request, and empty the sequences."""
+        """Within `exclusively`: swap out every running request, and empty the sequences."""
         for sequence in self.scheduler.sequences[keep_sequence_zero:]:
             self.runner.suspend(sequence)
             self.runner.memory.clear(sequence)
@@ -143,6 +149,14 @@ class Engine:
         self.model.close()
         self._untidy = True
         self._try_locked(None)
+
+    def _stop_if_forked_mid_step(self) -> None:
+        """The thread that was in the step does not exist in this process, and has left it half done."""
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._stopped, self._lock, self._lock_owner = True, threading.RLock(), None
+        self._turnstile = threading.Lock()
 
     def _next_token(self, request: Request) -> int | None:
         self.check_callable()
@@ -190,8 +204,10 @@ class Engine:
                         self._lock_owner = None
             finally:
                 # An interrupt may come right after acquire(), so release on every path.
-                with contextlib.suppress(RuntimeError):
+                try:  # noqa: SIM105
                     self._lock.release()
+                except RuntimeError:
+                    pass
             caller = None
         for request in self.scheduler.requests():
             if request.standing_by and request.wanted and not request.output:
@@ -232,3 +248,12 @@ def _stopper(engine: Engine, request: Request) -> Callable[[], None]:
         engine.interrupt_if_unwanted()
 
     return stop
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine._stop_if_forked_mid_step()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -65,6 +65,15 @@ class Sequence:
         self.ahead.clear()
         self.n = n
 
+    def set_length(self, n: int) -> None:
+        """A program's `n_tokens = n`. If that is more, it has filled the cells through the raw API."""
+        self.filled_by_user |= n > self.n
+        self.needs_trim = True
+        self.move_to(n)
+
+    def set_ids(self, ids: Ids) -> None:
+        self.ids[: len(ids)], self.logits = ids, None
+
     def forget_from(self, n: int) -> None:
         """Memory now ends at cell `n`."""
         self.move_to(n)

@@ -1,4 +1,4 @@
-"""Saving sequence 0 as a `LlamaState`, and putting one back."""
+"""Saving sequence 0 as a `LlamaState`, and putting one back. Both run through `Engine.exclusively`."""
 
 import numpy as np
 
@@ -12,44 +12,40 @@ from .state_blob import with_other_value_layout
 
 def save(engine: Engine, seed: int) -> LlamaState:
     sequence, runner = engine.sequence, engine.runner
-    with engine.exclusive():
-        engine.check_generates()
-        engine.vacate(keep_sequence_zero=True)
-        runner.memory.rewind(sequence, sequence.n)
-        blob = engine.context.read_state(WHOLE_CONTEXT)
-        scores = runner.scores[: sequence.n] if runner.logits_all else np.empty((0, engine.model.n_vocab), np.single)
-        state = LlamaState(sequence.ids.copy(), scores.copy(), sequence.n, blob, len(blob), seed)
-        return seal(state, _fingerprint(engine, sequence.adapters), tuple(sequence.spans))
+    engine.check_generates()
+    engine.vacate(keep_sequence_zero=True)
+    runner.memory.rewind(sequence, sequence.n)
+    blob = engine.context.read_state(WHOLE_CONTEXT)
+    scores = runner.scores[: sequence.n] if runner.logits_all else np.empty((0, engine.model.n_vocab), np.single)
+    state = LlamaState(sequence.ids.copy(), scores.copy(), sequence.n, blob, len(blob), seed)
+    return seal(state, _fingerprint(engine, sequence.adapters), tuple(sequence.spans))
 
 
 def load(engine: Engine, state: LlamaState) -> None:
     if not hasattr(state, "llama_state"):
         raise ArgumentTypeError(f"load_state takes a LlamaState, not {type(state).__name__}.")
     sequence, runner, context = engine.sequence, engine.runner, engine.context
-    with engine.exclusive():
-        engine.check_generates()
-        stamp = getattr(state, "fingerprint", None)
-        adapters = stamp.partition("+")[2] if isinstance(stamp, str) else engine.adapters.mix().tag
-        spans = verify(
-            state, fingerprint=_fingerprint(engine, adapters), n_ctx=context.n_ctx, n_vocab=engine.model.n_vocab
-        )
-        # With an unsealed state only llama.cpp can tell whether it fits, and its refusal wipes the memory.
-        previous = None if stamp else _Undo(engine)
+    engine.check_generates()
+    stamp = getattr(state, "fingerprint", None)
+    adapters = stamp.partition("+")[2] if isinstance(stamp, str) else engine.adapters.mix().tag
+    spans = verify(state, fingerprint=_fingerprint(engine, adapters), n_ctx=context.n_ctx, n_vocab=engine.model.n_vocab)
+    # With an unsealed state only llama.cpp can tell whether it fits, and its refusal wipes the memory.
+    previous = None if stamp else _Undo(engine)
+    engine.vacate()
+    try:
+        _write(context, bytes(state.llama_state))
+        sequence.take_over(state.input_ids[: state.n_tokens], [MediaSpan(*span) for span in spans], adapters)
+        sequence.needs_trim = True
+    except BaseException:
         engine.vacate()
-        try:
-            _write(context, bytes(state.llama_state))
-            sequence.take_over(state.input_ids[: state.n_tokens], [MediaSpan(*span) for span in spans], adapters)
-            sequence.needs_trim = True
-        except BaseException:
-            engine.vacate()
-            if previous:
-                previous.apply()
-            raise
-        finally:
-            engine.vacate(keep_sequence_zero=True)
-        if runner.logits_all and state.scores.size:
-            rows = state.scores[: state.n_tokens]
-            runner.scores[: len(rows)] = rows
+        if previous:
+            previous.apply()
+        raise
+    finally:
+        engine.vacate(keep_sequence_zero=True)
+    if runner.logits_all and state.scores.size:
+        rows = state.scores[: state.n_tokens]
+        runner.scores[: len(rows)] = rows
 
 
 class _Undo:

@@ -16,8 +16,9 @@ def python():
     """Its interpreter. Start it with -I or outside the checkout, or it imports our package instead."""
     pin = json.loads((ROOT / "vendor" / "pin.json").read_text())
     requirement = f"{pin['package']}=={pin['version']} --hash=sha256:{pin['sha256']}"
-    dependencies = [f"{name}=={version(name)}" for name in ("numpy", "jinja2", "diskcache", "typing-extensions")]
+    dependencies = [f"{name}=={version(name)}" for name in ("numpy", "jinja2", "typing-extensions")] + ["diskcache"]
     libraries = dict.fromkeys(["LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"], str(library_folder()))
+    libraries["LLAMA_CPP_STOCK_KERNELS"] = "1"  # without our kernel, they are the reference's own
 
     def fill(interpreter):
         pip_install(interpreter, *dependencies)
