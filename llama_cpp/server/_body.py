@@ -1,13 +1,15 @@
 """A request's body, read within limits and checked."""
 
 import codecs
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import Request
 
+from .._limits import limits
+from . import types
 from ._failures import HUNG_UP, Failure
 from .settings import ServerSettings
 
@@ -25,13 +27,36 @@ async def read_body(request: Request, kind: type[Body], settings: ServerSettings
     if not isinstance(content, dict):
         raise Failure(400, "The request body must be a JSON object.", "invalid_json")
     try:
-        return kind.model_validate(content)
+        body = kind.model_validate(content)
     except ValidationError as error:
-        problems = error.errors(include_input=False)
+        raise _refusal(error) from None
+    _check_answer_size(body, settings)
+    return body
+
+
+def as_inputs(given: Any) -> list[Any]:
+    """A list of texts or of token lists, from that or from a single one."""
+    return [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+
+
+def _refusal(error: ValidationError) -> Failure:
+    problems = error.errors(include_input=False)
     field = str(problems[0]["loc"][0])
     # A field that may take several forms has a problem for each.
     reasons = dict.fromkeys(p["msg"].removeprefix("Value error, ") for p in problems if p["loc"][0] == field)
-    raise Failure(400, f"{field}: {'; or: '.join(reasons)}.", param=field)
+    return Failure(400, f"{field}: {'; or: '.join(reasons)}.", param=field)
+
+
+def _check_answer_size(body: BaseModel, settings: ServerSettings) -> None:
+    """A small body can ask for an answer that fills the memory."""
+    if isinstance(body, (types.CreateEmbeddingRequest, types.RerankRequest)):
+        field = "documents" if isinstance(body, types.RerankRequest) else "input"
+        if len(as_inputs(getattr(body, field))) > settings.max_inputs:
+            raise Failure(400, f"{field} has more than the server's max_inputs of {settings.max_inputs}.", param=field)
+    elif isinstance(body, types._Generation):
+        field = "logprobs" if isinstance(body, types.CreateCompletionRequest) else "top_logprobs"
+        if (getattr(body, field) or 0) * (body.n or 1) > limits.served_logprobs:
+            raise Failure(400, f"{field} times n may be at most {limits.served_logprobs}.", param=field)
 
 
 async def _receive(request: Request, settings: ServerSettings) -> bytearray:

@@ -1,5 +1,6 @@
 """Errors as clients see them: OpenAI's shape, and nothing about this machine."""
 
+import re
 import traceback
 from collections.abc import Mapping
 from typing import Any
@@ -65,7 +66,8 @@ def as_failure(error: Exception) -> Failure:
         return error
     if isinstance(error, errors.ContextLengthError):
         # Clients look for OpenAI's words as well as for its code.
-        message = f"The request goes past this model's maximum context length. {error}"
+        window = re.search(r"context window of (\d+)", str(error))
+        message = f"This model's maximum context length is {f'{window[1]} tokens' if window else 'reached'}. {error}"
         return Failure(400, message, "context_length_exceeded", param="messages")
     if isinstance(error, (errors.InvalidArgumentError, TemplateError)):
         return Failure(400, str(error), next((code for kind, code in _CODES if isinstance(error, kind)), None))

@@ -4,8 +4,6 @@ import base64
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from .. import llama_cpp as raw
 from .._api.embedding import _unit_length
 from .._engine.callbacks import LogitsProcessorList, MinTokensLogitsProcessor
@@ -13,21 +11,23 @@ from .._engine.embeddings import check_embeds
 from .._engine.engine import Engine
 from .._engine.options import RANDOM_SEED, is_random
 from .._errors import ClosedError, EngineError
+from .._native.context import Floats
 from ..llama_grammar import LlamaGrammar
 from . import types
+from ._body import as_inputs
 from ._failures import Failure
 from ._gate import Loaded
 from ._reply import Json
 
 _NOT_FOR_LLAMA = {"best_of", "logit_bias_type", "min_tokens", "user"}
+# Without pooling an input has a vector for each token, so few are held at a time.
+_UNPOOLED_AT_ONCE = 16
 
 
 def complete(body: types.CreateCompletionRequest, loaded: Loaded) -> Any:
-    prompt: Any = body.prompt
-    if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int)):
-        if len(prompt) > 1:
-            raise Failure(400, "A request takes one prompt. Send several requests; they are batched.", param="prompt")
-        prompt = prompt[0] if prompt else ""
+    prompt, *more = as_inputs(body.prompt) or [""]
+    if more:
+        raise Failure(400, "A request takes one prompt. Send several requests; they are batched.", param="prompt")
     return loaded.llama.create_completion(**_keywords(body, loaded) | {"prompt": prompt})
 
 
@@ -35,6 +35,9 @@ def chat(body: types.CreateChatCompletionRequest, loaded: Loaded) -> Any:
     keywords = _keywords(body, loaded)
     keywords["reasoning_format"] = body.reasoning_format or loaded.settings.reasoning_format
     keywords["top_logprobs"] = body.top_logprobs or 0
+    # OpenAI's newer name for the system role, which few templates know.
+    if not any("developer" in template for template in loaded.llama._chat_templates.values()):
+        keywords["messages"] = [m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages]
     if body.reasoning_effort:
         variables = body.chat_template_kwargs or {}
         keywords["chat_template_kwargs"] = {"reasoning_effort": body.reasoning_effort, **variables}
@@ -69,16 +72,22 @@ def embed(body: types.CreateEmbeddingRequest, loaded: Loaded) -> Json:
         raise Failure(400, "This model is a reranker. Use /v1/rerank.", "model_not_supported", param="model")
     if body.dimensions and body.dimensions > llama.n_embd_out():
         raise Failure(400, f"This model's vectors have only {llama.n_embd_out()} dimensions.", param="dimensions")
-    single = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int))
-    inputs: Any = [body.input] if single else body.input
-    arrays, n_tokens = llama.embed(inputs, return_count=True, as_numpy=True)
-    vectors = []
-    for array in arrays:
-        vector = array.mean(axis=0) if array.ndim > 1 else array
-        vector = _unit_length(vector[: body.dimensions]) if body.dimensions else vector
-        packed = body.encoding_format == "base64"
-        vectors.append(base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode() if packed else vector.tolist())
+    inputs, vectors, n_tokens = as_inputs(body.input), [], 0
+    step = _UNPOOLED_AT_ONCE if llama.pooling_type() == raw.LLAMA_POOLING_TYPE_NONE else len(inputs) + 1
+    for start in range(0, len(inputs), step):
+        arrays, count = llama.embed(inputs[start : start + step], return_count=True, as_numpy=True)
+        vectors += [_as_asked(array, body) for array in arrays]
+        n_tokens += count
     return dict(llama._embedding_response(vectors, n_tokens, _shown_name(body.model, loaded)))
+
+
+def _as_asked(array: Floats, body: types.CreateEmbeddingRequest) -> Any:
+    vector = array.mean(axis=0) if array.ndim > 1 else array
+    if body.dimensions:
+        vector = _unit_length(vector[: body.dimensions])
+    if body.encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    return vector.tolist()
 
 
 def rerank(body: types.RerankRequest, loaded: Loaded) -> Json:

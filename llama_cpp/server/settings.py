@@ -173,6 +173,8 @@ class ServerSettings(_Settings):
     """Requests that may wait for their turn. More get 429."""
     max_body_bytes: int = Field(default=32 * 2**20, ge=1)
     """The largest request body. A larger one gets 413."""
+    max_inputs: int = Field(default=2048, ge=1)
+    """Most texts to embed or rerank in one request."""
     client_timeout: float = Field(default=60.0, gt=0, allow_inf_nan=False)
     """Seconds that a client may stall while sending a body or reading a stream."""
     drain_timeout: int = Field(default=120, ge=0)

@@ -19,7 +19,7 @@ _List = Annotated[list[_Item], Field(fail_fast=True)]
 # Messages, tools and schemas stay as they were sent: `Llama` checks them, and templates read keys that no type lists.
 _Object = dict[str, Any]
 _Input = str | _List[str] | _List[StrictInt] | _List[_List[StrictInt]]
-_LogprobCount = Annotated[int, Field(ge=0, le=1000)]
+_LogprobCount = Annotated[int, Field(ge=0)]
 
 
 def _example(**body: Any) -> ConfigDict:

@@ -168,9 +168,10 @@ def test_embeddings_of_texts_and_tokens_as_floats_and_base64(many):
 
 
 def test_a_model_without_pooling_gives_the_mean(many):
+    texts = [str(7**power) for power in range(20)]
     with Llama(models.tiny(), embedding=True, **QUIET) as llm:
-        expected = [np.mean(rows, axis=0) for rows in llm.embed(["abc", "defgh"])]
-    data = many.post("/v1/embeddings", model="unpooled", input=["abc", "defgh"]).json()["data"]
+        expected = [np.mean(rows, axis=0) for rows in llm.embed(texts)]
+    data = many.post("/v1/embeddings", model="unpooled", input=texts).json()["data"]
     np.testing.assert_allclose([entry["embedding"] for entry in data], expected, atol=0.01)
 
 

@@ -166,6 +166,14 @@ def test_nulls_and_unknown_fields_are_accepted(server):
     assert checked(ChatCompletion, server.post("/v1/chat/completions", **body)).usage.completion_tokens == 2
 
 
+def test_the_developer_role_is_the_system_role(client):
+    def answer(role):
+        messages = [{"role": role, "content": "Be brief."}, *QUESTION]
+        return client.chat.completions.create(model="tiny", messages=messages, **GREEDY).choices[0].message.content
+
+    assert answer("developer") == answer("system") != answer("user")
+
+
 def test_a_stream_is_ascii(server):
     response = server.post("/v1/completions", model="a\u2028b", grammar='root ::= "\u2028é"', stream=True)
     assert response.content.isascii()

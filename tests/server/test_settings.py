@@ -6,6 +6,7 @@ import os
 import shutil
 import ssl
 import subprocess
+from pathlib import Path
 
 import pytest
 from fastapi import HTTPException, WebSocket
@@ -21,6 +22,7 @@ from llama_cpp.server._loading import load
 from llama_cpp.server.app import create_app
 from llama_cpp.server.cli import add_args_from_model, parse_model_from_args
 from llama_cpp.server.settings import ModelSettings, ServerSettings, Settings
+from tests.hub.conftest import cache, hub  # noqa: F401
 from tests.server.conftest import QUESTION, error_of
 from tests.support import models
 from tests.support.process import ROOT
@@ -137,11 +139,11 @@ def test_flags_reach_the_model():
         assert (llm.draft_model, llama_cpp.live_handles()["model"]) == (models.tiny_moe(), 2)
 
 
-@pytest.mark.parametrize(("kind", "cache"), [("ram", llama_cpp.LlamaRAMCache), ("disk", llama_cpp.LlamaDiskCache)])
-def test_cache_brings_one_sequence_and_is_used(tmp_path, monkeypatch, kind, cache):
+@pytest.mark.parametrize(("kind", "expected"), [("ram", llama_cpp.LlamaRAMCache), ("disk", llama_cpp.LlamaDiskCache)])
+def test_cache_brings_one_sequence_and_is_used(tmp_path, monkeypatch, kind, expected):
     monkeypatch.chdir(tmp_path)
     with loaded("--cache", "true", "--cache_type", kind) as llm:
-        assert (llm.n_parallel, type(llm.cache)) == (1, cache)
+        assert (llm.n_parallel, type(llm.cache)) == (1, expected)
         usages = [llm(prompt, max_tokens=1)["usage"] for prompt in ("1" * 40, "2" * 40, "1" * 40)]
         assert usages[2]["prompt_tokens_details"]["cached_tokens"] == 40
 
@@ -150,6 +152,14 @@ def test_the_format_of_a_tokenizer_config(tmp_path):
     (tmp_path / "t.json").write_text(json.dumps({"chat_template": "123", "bos_token": "<s>", "eos_token": "</s>"}))
     with loaded("--chat_format", "hf-tokenizer-config", "--hf_tokenizer_config_path", str(tmp_path / "t.json")) as llm:
         assert llm.create_chat_completion(QUESTION, max_tokens=1)["usage"]["prompt_tokens"] == 3
+
+
+@pytest.mark.parametrize("chat_format", [(), ("--chat_format", "mtmd")])
+def test_a_model_and_its_projector_from_the_hub(hub, chat_format):  # noqa: F811
+    pair = models.tiny_vision()
+    hub.publish("acme/eyes", {"a.gguf": Path(pair.model).read_bytes(), "mmproj.gguf": Path(pair.mmproj).read_bytes()})
+    with loaded("--hf_model_repo_id", "acme/eyes", "--clip_model_path", "mm*", *chat_format, model="a.*"):
+        assert (sorted(hub.downloads), llama_cpp.live_handles()["projector"]) == (["a.gguf", "mmproj.gguf"], 1)
 
 
 def test_create_app_in_each_of_its_ways(tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ class Server:
         return self._log.read_text(encoding="utf-8", errors="replace")
 
     def post(self, path, **body):
-        return self.http.post(path, content=json.dumps(body))
+        return self.http.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
