@@ -42,7 +42,7 @@ class _Node:
     def close(self, _dropped: object = None) -> None:
         self.stop_calls()
         # A signal handler or a log handler may get here in the middle of its own thread's call, and cannot wait.
-        if any([node.lock._is_owned() for node in self.tree()]) and _inside_native_call():
+        if any(node.lock._is_owned() for node in self.tree()) and _inside_native_call():
             postponed_closes.setdefault(threading.get_ident(), []).append(self)
             return
         # Taking the lock waits for a child in the making. It is not held over the children's own locks.

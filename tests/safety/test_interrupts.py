@@ -1,0 +1,230 @@
+import contextlib
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import time
+
+import pytest
+
+import llama_cpp
+from llama_cpp import Llama
+from llama_cpp._native import bridge
+from tests.safety.support import (
+    PROMPT,
+    SANITIZED,
+    SETTINGS,
+    about_pictures,
+    alive,
+    answer,
+    chat,
+    complete,
+    in_child,
+    load,
+    on_thread,
+    same,
+    text_of,
+)
+from tests.support import models
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads another thread's CPU clock")
+
+
+def press_ctrl_c_during(function_name, *, skip=0):
+    """Send SIGINT once a call of the shim's function is under way. Returns the CPU time of each call, as they end."""
+    call, clock, spent = bridge.Function.__call__, time.pthread_getcpuclockid(threading.get_ident()), []
+
+    def press(start):
+        while time.clock_gettime(clock) < start + 0.01:
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def watched(function, *arguments):
+        if function.name != function_name:
+            return call(function, *arguments)
+        start = time.thread_time()
+        if len(spent) == skip:
+            threading.Thread(target=press, args=[start]).start()
+        try:
+            return call(function, *arguments)
+        finally:
+            spent.append(time.thread_time() - start)
+
+    bridge.Function.__call__ = watched
+    return spent
+
+
+@in_child
+def test_ctrl_c_stops_a_long_prompt_inside_its_batch():
+    with load(n_ctx=4096, n_batch=4096, n_ubatch=4096) as llm:
+        usual = answer(llm)
+        llm.reset()
+        press_ctrl_c_during("shim_decode")
+        with pytest.raises(KeyboardInterrupt):
+            answer(llm, [65] * 4000)
+        # A batch that had run to its end would be in memory.
+        same(llama_cpp.llama_memory_seq_pos_max(llama_cpp.llama_get_memory(llm.ctx), 0), -1)
+        same(answer(llm), usual)
+
+
+@in_child
+def test_a_signal_handler_that_returns_lets_the_work_go_on():
+    with load(n_ctx=2048, n_batch=2048, n_ubatch=2048) as llm:
+        usual, heard = answer(llm, [65] * 2000), []
+        llm.reset()
+        signal.signal(signal.SIGINT, lambda *_: heard.append(True))
+        press_ctrl_c_during("shim_decode")
+        same((answer(llm, [65] * 2000), heard), (usual, [True]))
+
+
+@pytest.mark.skipif(SANITIZED, reason="a real encoder takes minutes there")
+@in_child
+def test_ctrl_c_stops_an_image_encoder_in_its_first_half():
+    with Llama(*models.smolvlm(), **SETTINGS) as llm:
+        usual, before = answer(llm, max_tokens=2), alive()
+        spent = press_ctrl_c_during("shim_chunk_encode", skip=1)
+        with pytest.raises(KeyboardInterrupt):
+            chat(llm, about_pictures(0))
+        whole_tile, interrupted_tile = spent
+        assert interrupted_tile < whole_tile / 2, spent
+        same((answer(llm, max_tokens=2), alive()), (usual, before))
+
+
+@in_child
+def test_ctrl_c_stops_a_load_at_the_next_tensor():
+    def press(fraction):
+        reached.append(fraction)
+        signal.raise_signal(signal.SIGINT)
+
+    for use_mmap in (True, False):
+        reached = []
+        with pytest.raises(KeyboardInterrupt) as held:
+            load(progress_callback=press, use_mmap=use_mmap)
+        same((reached, alive()), ([0], {}), held)
+
+
+@in_child
+def test_ctrl_c_is_not_lost_in_the_log_callback_of_a_load():
+    class Presser(logging.Handler):
+        def emit(self, record):
+            lines.append(record)
+            if len(lines) == target:
+                signal.raise_signal(signal.SIGINT)
+
+    def load_everything():
+        lines.clear()
+        return load("vision", lora_path=models.tiny_lora(), verbosity="debug")
+
+    lines, target = [], 0
+    logging.getLogger("llama-cpp-python").addHandler(Presser())
+    with load_everything():
+        total = len(lines)
+    for target in range(1, total + 1, 5):  # noqa: B007
+        with pytest.raises(KeyboardInterrupt):
+            load_everything()
+        same(alive(), {})
+
+
+@in_child
+def test_exceptions_of_callbacks_reach_the_caller():
+    class Mine(Exception):
+        pass
+
+    for n_parallel in (1, 2):
+        with load(n_parallel=n_parallel) as llm:
+            usual, before = answer(llm), alive()
+            for kind in (Mine, KeyboardInterrupt, SystemExit):
+
+                def fail(*arguments, kind=kind):
+                    raise kind
+
+                for hook in ("logits_processor", "stopping_criteria", "draft_model"):
+                    llm.draft_model = fail if hook == "draft_model" else None
+                    options = {} if llm.draft_model else {hook: fail}
+                    with pytest.raises(kind):
+                        answer(llm, **options)
+                    with pytest.raises(kind):
+                        list(complete(llm, stream=True, **options))
+                    llm.draft_model = None
+                    same((alive(), answer(llm)), (before, usual), (hook, kind))
+                with pytest.raises(kind):
+                    load(progress_callback=fail)
+
+
+def interrupt_at(point, action, while_held=id):
+    """Raise KeyboardInterrupt at one of the places in our code where Python runs signal handlers: on entering a
+    function, and after a builtin. Returns how many such places `action` passed, and the place that was chosen.
+    `while_held` runs while the traceback lives, as it does in a notebook."""
+    package, passed, chosen = os.path.dirname(llama_cpp.__file__), 0, None
+
+    def count(frame, event, _):
+        nonlocal passed, chosen
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith((package, contextlib.__file__)):
+            passed += 1
+            if passed == point:
+                chosen = f"{event} at {frame.f_code.co_filename}:{frame.f_lineno}"
+                raise KeyboardInterrupt
+
+    # Python itself drops an interrupt that strikes a finalizer.
+    dropped = []
+    sys.unraisablehook = lambda report: dropped.append(report.exc_type)
+    try:
+        sys.setprofile(count)
+        action()
+        sys.setprofile(None)
+        same(dropped, [KeyboardInterrupt] if chosen else [], chosen)
+    except KeyboardInterrupt:
+        while_held(chosen)
+    sys.unraisablehook = sys.__unraisablehook__
+    return passed, chosen
+
+
+def points_of(action, count):
+    action()
+    total, _ = interrupt_at(0, action)
+    assert total > 100
+    return random.Random(4).sample(range(1, total + 1), min(total, count // 5 if SANITIZED else count))
+
+
+@in_child
+def test_a_load_interrupted_anywhere_leaves_nothing():
+    def action():
+        loaded.append(load("vision", lora_path=models.tiny_lora()))
+
+    loaded = []
+    for point in points_of(action, 150):
+        _, place = interrupt_at(point, action)
+        loaded.clear()
+        same(alive(), {}, place)
+
+
+@pytest.mark.parametrize(("kind", "n_parallel"), [("mrope", 1), ("vision", 2), ("hybrid", 1), ("window", 2)])
+@in_child
+def test_a_request_interrupted_anywhere_leaves_the_model_usable(kind, n_parallel):
+    def interleave():
+        streams = [complete(llm, prompt, max_tokens=3, stream=True) for prompt in (PROMPT[:20], "Other", PROMPT)]
+        list(zip(*streams, strict=False))
+
+    def action():
+        answer(llm, PROMPT + " again", max_tokens=2)
+        interleave()
+        llm.load_state(llm.save_state())
+        if llm.chat_handler:
+            list(chat(llm, about_pictures(0, 1), max_tokens=2, stream=True))
+
+    def probe():
+        return [text_of(chat(llm, about_pictures(0, 1))) if llm.chat_handler else None, answer(llm, PROMPT + " again")]
+
+    def check(place):
+        # On another thread, which would wait for any lock that was left held.
+        same(on_thread(probe)(), usual, place)
+
+    with load(kind, n_parallel=n_parallel) as llm:
+        usual, before = probe(), alive()
+        for point in points_of(action, 60):
+            _, place = interrupt_at(point, action, check)
+            check(place)
+            # An interrupt may strike the clean-up itself, which the next call then finishes.
+            same(alive(), before, place)
