@@ -12,6 +12,7 @@ import numpy.typing as npt
 from .. import llama_cpp as raw
 from .._errors import EngineError, ModelLoadError
 from .bridge import Flag, Function
+from .buffers import address_of
 from .handle import Handle
 from .model import Model, load_watched
 
@@ -86,7 +87,7 @@ class Context:
     def logits(self, first: int, count: int) -> Floats:
         rows = np.empty((count, self.model.n_vocab), np.single)
         with self.handle.lock:
-            _copy_logits(self.handle, first, count, self.model.n_vocab, rows.ctypes.data)
+            _copy_logits(self.handle, first, count, self.model.n_vocab, address_of(rows))
         return rows
 
     def embeddings(self, count: int) -> Floats:
@@ -95,7 +96,7 @@ class Context:
         rows = np.empty((count, max(self.model.n_rank_scores, 1) if ranks else self.model.n_embd_out), np.single)
         pooled = self.pooling_type != raw.LLAMA_POOLING_TYPE_NONE
         with self.handle.lock:
-            _copy_embeddings(self.handle, pooled, count, rows.shape[1], rows.ctypes.data)
+            _copy_embeddings(self.handle, pooled, count, rows.shape[1], address_of(rows))
         return rows
 
     def output_embeddings(self, wanted: bool) -> None:
@@ -133,7 +134,7 @@ class Context:
         """`partial` leaves out what `truncate` can roll back."""
         with self.handle.lock:
             buffer = np.empty(self.state_size(sequence, partial=partial), np.uint8)
-            return buffer[: _read_state(self.handle, sequence, partial, buffer.ctypes.data, len(buffer))].tobytes()
+            return buffer[: _read_state(self.handle, sequence, partial, address_of(buffer), len(buffer))].tobytes()
 
     def write_state(self, sequence: int, state: bytes, *, partial: bool = False) -> None:
         with self.handle.lock:

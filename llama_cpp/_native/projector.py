@@ -16,6 +16,7 @@ import numpy as np
 from .. import mtmd_cpp as mtmd
 from .._errors import EngineError, InvalidArgumentError, MediaError, ModelLoadError, OutOfMemoryError
 from .bridge import Flag, Function
+from .buffers import address_of
 from .context import Context, Floats
 from .files import checked_gguf
 from .handle import Handle
@@ -65,8 +66,8 @@ class Bitmap:
 
     @classmethod
     def from_samples(cls, samples: Floats) -> "Bitmap":
-        samples = np.ascontiguousarray(samples, np.single)
-        address = samples.ctypes.data
+        samples = np.require(samples, np.single, "CW")
+        address = address_of(samples)
         return cls(Handle.create("bitmap", _from_samples, address, samples.size, free=mtmd.mtmd_bitmap_free))
 
     @classmethod
@@ -103,7 +104,7 @@ class MediaChunk:
         try:
             with projector.handle.lock, self._owner.lock:
                 self._owner.check_open()
-                _encode(projector.handle, self._address, rows.ctypes.data, rows.size, *cancel.watch())
+                _encode(projector.handle, self._address, address_of(rows), rows.size, *cancel.watch())
         except OutOfMemoryError:
             projector.close()  # ggml would use the buffer that it did not get; the next request loads a new one
             raise
@@ -113,7 +114,7 @@ class MediaChunk:
         projector, watch = self.projector.handle, context.cancel.watch()
         with context.handle.lock, projector.lock, self._owner.lock:
             self._owner.check_open()
-            _decode(projector, context.handle, self._address, rows.ctypes.data, sequence, position, *watch)
+            _decode(projector, context.handle, self._address, address_of(rows), sequence, position, *watch)
 
 
 class Projector:
@@ -191,7 +192,7 @@ class Projector:
                     "chunks",
                     _create_chunks,
                     self.handle,
-                    pointers.ctypes.data,
+                    address_of(pointers),
                     len(parts),
                     add_special,
                     free=mtmd.mtmd_input_chunks_free,

@@ -13,6 +13,7 @@ import numpy.typing as npt
 from .._errors import GrammarError, InvalidArgumentError
 from .._limits import limits
 from .bridge import Function
+from .buffers import address_of
 from .grammar import Grammar
 from .handle import Handle
 from .sampling_options import SamplingOptions
@@ -84,13 +85,13 @@ class Sampler:
 
     def sample(self, logits: npt.NDArray[np.float32]) -> int:
         """Pick the next token and take it as said. `logits` is left unchanged."""
-        row = np.ascontiguousarray(logits, dtype=np.float32)
+        row = np.require(logits, np.float32, "CW")
         if row.shape != (self._model.n_vocab,):
             raise InvalidArgumentError(f"Logits must have the shape ({self._model.n_vocab},), not {row.shape}")
         token = self._close_reasoning() if self._reasoning else None
         if token is None:
             with self._handle.lock:
-                token = _sample(self._handle, row.ctypes.data, self._constrained)
+                token = _sample(self._handle, address_of(row), self._constrained)
         self._watch(token)
         return token
 
