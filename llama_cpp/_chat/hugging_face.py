@@ -20,7 +20,7 @@ def hf_autotokenizer_to_chat_formatter(pretrained_model_name_or_path: str | os.P
     def format_with_tokenizer(messages: list[Any], **kwargs: Any) -> ChatFormatterResponse:
         if isinstance(tokenizer.chat_template, str):
             messages = fit_content(tokenizer.chat_template, messages)
-        prompt = tokenizer.apply_chat_template(messages, tokenize=False, **kwargs)
+        prompt = template.rendered_by(lambda: tokenizer.apply_chat_template(messages, tokenize=False, **kwargs))
         return ChatFormatterResponse(prompt, tokenizer.eos_token, added_special=True)
 
     return format_with_tokenizer

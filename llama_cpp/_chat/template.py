@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -68,8 +69,12 @@ def compiled(source: str) -> jinja2.Template:
 
 def render(source: str, /, **variables: Any) -> str:
     template = compiled(source)
+    return rendered_by(lambda: template.render(variables))
+
+
+def rendered_by(renderer: Callable[[], str]) -> str:
     try:
-        return template.render(variables)
+        return renderer()
     except (LlamaError, MemoryError):
         raise
     except Exception as error:

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from jinja2 import TemplateError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -69,7 +68,7 @@ def as_failure(error: Exception) -> Failure:
         window = re.search(r"context window of (\d+)", str(error))
         message = f"This model's maximum context length is {f'{window[1]} tokens' if window else 'reached'}. {error}"
         return Failure(400, message, "context_length_exceeded", param="messages")
-    if isinstance(error, (errors.InvalidArgumentError, TemplateError)):
+    if isinstance(error, errors.InvalidArgumentError):
         return Failure(400, str(error), next((code for kind, code in _CODES if isinstance(error, kind)), None))
     if isinstance(error, (errors.ClosedError, errors.CancelledError)):
         return Failure(503, "The server is shutting down.", "shutting_down")

@@ -154,6 +154,15 @@ def test_the_format_of_a_tokenizer_config(tmp_path):
         assert llm.create_chat_completion(QUESTION, max_tokens=1)["usage"]["prompt_tokens"] == 3
 
 
+def test_what_a_transformers_tokenizer_refuses_is_the_requests_fault():
+    tokenizer = {"chat_format": "hf-autotokenizer", "hf_pretrained_model_name_or_path": models.SMOLLM}
+    with TestClient(create_app(Settings(model=models.smollm(), **tokenizer, **QUIET))) as http:
+        ask = {"messages": QUESTION, "max_tokens": 1}
+        assert http.post("/v1/chat/completions", json=ask).status_code == 200
+        for bad in ({"messages": []}, {"chat_template_kwargs": {"tokenize": True}}):
+            assert "cannot render" in error_of(http.post("/v1/chat/completions", json=ask | bad))["message"]
+
+
 @pytest.mark.parametrize("chat_format", [(), ("--chat_format", "mtmd")])
 def test_a_model_and_its_projector_from_the_hub(hub, chat_format):  # noqa: F811
     pair = models.tiny_vision()
