@@ -6,7 +6,7 @@ from collections.abc import Sequence as Listing
 import numpy as np
 
 from .. import llama_cpp as raw
-from .._errors import ContextLengthError, EngineError, InvalidArgumentError
+from .._errors import ContextLengthError, EngineError, InvalidArgumentError, OutOfMemoryError
 from .._native.bridge import Interrupted
 from .._native.context import Floats, Span
 from .._native.log import logger
@@ -90,6 +90,9 @@ def _evaluate(engine: Engine, spans: list[Span], scope: Scope) -> list[Floats] |
         return np.split(context.embeddings(int(ends[-1])), ends[:-1])
     except Interrupted:
         return None
+    except OutOfMemoryError:
+        context.recover()
+        raise
     finally:
         scope.on_cancel.discard(context.cancel.set)
         if context.has_memory:

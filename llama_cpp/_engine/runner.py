@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from .. import llama_cpp as raw
-from .._errors import ContextFullError, EngineError, InvalidArgumentError
+from .._errors import ContextFullError, EngineError, InvalidArgumentError, OutOfMemoryError
 from .._native.bridge import Interrupted, NoRoom
 from .._native.context import Context, Floats, Ids, Span
 from .adapters import Adapters
@@ -227,6 +227,11 @@ class Runner:
         except NoRoom:
             for sequence in sequences:
                 sequence.decode_failed = not whole
+            raise
+        except OutOfMemoryError:
+            for sequence in self.scheduler.sequences:
+                sequence.needs_trim = True  # finds the memory empty, and starts again
+            self.context.recover()
             raise
 
     def _draft(self, request: Request, spare: int) -> Ids:

@@ -28,6 +28,7 @@ _copy_embeddings = Function("shim_copy_embeddings", c_void_p, c_bool, c_int32, c
 _use_adapters = Function("shim_use_adapters", c_void_p, c_void_p, c_int64, c_void_p)
 _truncate = Function("shim_memory_truncate", c_void_p, c_int32, c_int32)
 _share = Function("shim_memory_share", c_void_p, c_int32, c_int32, c_int32)
+_recover = Function("shim_memory_recover", c_void_p, c_bool)
 _edge = Function("shim_memory_edge", c_void_p, c_int32, c_bool)
 _read_state = Function("shim_state_read", c_void_p, c_int32, c_bool, c_void_p, c_int64)
 _write_state = Function("shim_state_write", c_void_p, c_int32, c_bool, c_void_p, c_int64)
@@ -116,6 +117,11 @@ class Context:
         """Forget the sequence from `position` on. False if this kind of memory cannot be cut there."""
         with self.handle.lock:
             return bool(_truncate(self.handle, sequence, position))
+
+    def recover(self) -> None:
+        """Empty the memory and reserve the buffers anew, as a decode that ran out of memory requires."""
+        with self.handle.lock:
+            _recover(self.handle, self._embeddings_on)
 
     def share(self, source: int, target: int, end: int) -> None:
         with self.handle.lock:
