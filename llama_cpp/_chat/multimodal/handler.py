@@ -7,7 +7,7 @@ import secrets
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -118,9 +118,8 @@ class MultimodalHandler(ABC):
         with self._projectors.lock:
             self._exit_stack.close()
 
-    def _turn_of(self, llama: Llama) -> AbstractContextManager[None]:
-        with self._projectors.lock:
-            return self._projectors.turn_of(llama._engine.model, llama._stack, self._exit_stack)
+    def _begin_turn(self, llama: Llama) -> None:
+        self._projectors.begin_turn(llama._engine.model, llama._stack, self._exit_stack)
 
     def _init_mtmd_context(self, llama_model: Llama) -> None:
         """Leave a projector for this model in `mtmd_ctx`. Runs at the start of every call."""
@@ -134,7 +133,8 @@ class MultimodalHandler(ABC):
             image_min_tokens=self.image_min_tokens,
             image_max_tokens=self.image_max_tokens,
         )
-        with self._turn_of(llama_model):
+        with self._projectors.lock:
+            self._begin_turn(llama_model)
             self._projectors.load(load, self._exit_stack)
 
     @staticmethod
@@ -202,7 +202,8 @@ class MultimodalHandler(ABC):
         given = as_dict(kwargs.pop("chat_template_kwargs", None) or {}, "chat_template_kwargs")
         options = {**named, **kwargs, "chat_template_kwargs": {**(self.extra_template_arguments or {}), **given}}
         conversation = checked_messages(messages)
-        with self._turn_of(llama):
+        with self._projectors.lock:
+            self._begin_turn(llama)
             self._init_mtmd_context(llama)
             projector = self._projectors.borrow(llama._engine.model, llama._stack, self._exit_stack)
 
@@ -259,7 +260,8 @@ class MultimodalHandler(ABC):
         return getattr(found, "__func__", found) is not _STOCK_HOOKS[hook]
 
     def _adopt_bitmap(self, llama: Llama, data: bytes) -> Bitmap:
-        with self._turn_of(llama):
+        with self._projectors.lock:
+            self._begin_turn(llama)
             self._projectors.current()
             if address := self._create_bitmap_from_bytes(data):
                 return Bitmap.adopt(address)

@@ -1,8 +1,8 @@
 """Which projector a handler has for which model, and when each is freed."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ..._errors import ModelLoadError
@@ -50,17 +50,17 @@ class Projectors:
                 slot.projector.disown()
             slot.address, slot.projector, slot.ours = address, None, False
 
-    @contextmanager
-    def turn_of(self, model: Model, model_stack: ExitStack, handler_stack: ExitStack) -> Iterator[None]:
-        """Show this model's slot, to this thread alone, until the block ends."""
-        with self.lock:
-            if model not in self._slots:
-                model.handle.check_open()
-                model_stack.callback(self._release, model, handler_stack)
-                self._spare.made_early = self._spare.address is not None
-                self._slots[model], self._spare = self._spare, _Slot()
-            self._shown = self._slots[model]
-            yield
+    def begin_turn(self, model: Model, model_stack: ExitStack, handler_stack: ExitStack) -> None:
+        """Show this model's slot for as long as the caller holds `lock`.
+
+        Not a context manager, which Ctrl-C could leave suspended with the lock held.
+        """
+        if model not in self._slots:
+            model.handle.check_open()
+            model_stack.callback(self._release, model, handler_stack)
+            self._spare.made_early = self._spare.address is not None
+            self._slots[model], self._spare = self._spare, _Slot()
+        self._shown = self._slots[model]
 
     def load(self, load: Callable[[], Projector], handler_stack: ExitStack) -> None:
         """During a turn: fill the slot with a projector of our own, unless it has a pointer."""
@@ -104,6 +104,8 @@ class Projectors:
 
     def _release(self, model: Model, handler_stack: ExitStack) -> None:
         with self.lock:
+            if model not in self._slots:
+                return  # its first turn was interrupted
             slot = self._shown = self._slots.pop(model)
             try:
                 if not self._slots:
