@@ -66,7 +66,7 @@ class Bitmap:
 
     @classmethod
     def from_samples(cls, samples: Floats) -> "Bitmap":
-        samples = np.require(samples, np.single, "CW")
+        samples = np.require(samples, np.single, ["C", "W"])
         address = address_of(samples)
         return cls(Handle.create("bitmap", _from_samples, address, samples.size, free=mtmd.mtmd_bitmap_free))
 

@@ -20,7 +20,7 @@ _QUIET = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_D
 
 
 def rehearse_model(path: str, model: raw.llama_model_params, context: raw.llama_context_params) -> None:
-    overrides = []
+    overrides: list[bytes] = []
     while model.kv_overrides and model.kv_overrides[len(overrides)].key:
         overrides.append(bytes(model.kv_overrides[len(overrides)]))
     settings = struct.pack("?", model.vocab_only) + bytes(context) + b"".join(overrides)
