@@ -50,8 +50,8 @@ class Dialect:
             replies.append(f"{gbnf.loose(self.opener)} {words}")
         block = ""
         if thinking:
-            rules.append(gbnf.without(thinking.end, "thoughts"))
-            block = f"thoughts {gbnf.loose(thinking.end + ' ')}"
+            rules.append(gbnf.without(thinking.ends[0], "thoughts"))
+            block = f"thoughts {gbnf.loose(thinking.ends[0] + ' ')}"
             block = block if thinking.opened else f"({gbnf.literal(thinking.start)} {block})?"
         return Grammar(f"root ::= {block} ({' | '.join(replies)})\n{''.join(rules)}")
 

@@ -71,7 +71,7 @@ def complete_turn(llama: Llama, turn: Turn, request: ChatRequest, dialect: Diale
         turn.parse = thinking.around(None, split=True)
     if request.watches_reasoning:
         turn.options.update(thinking.sampler_options())
-        turn.shown |= tokens_among(llama, thinking.start, thinking.end)
+        turn.shown |= tokens_among(llama, thinking.start, *thinking.ends)
     return turn
 
 

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._errors import ChatTemplateError, InvalidArgumentError
+from .._errors import ChatTemplateError
 from .._native.chat import Applied, Template, template_for
 from .._native.grammar import Grammar
 from . import gbnf
 from .formatter import Jinja2ChatFormatter
 from .generic import describe_tools, formatted, turn_from, with_instructions
-from .messages import MEDIA_MARKER, Message, calls_of, is_text, parts_of, text_of, to_json, utf8
-from .parsed import Call, Parser, Said, new_call_id
+from .native_inputs import native_inputs
+from .parsed import Call, Parser, Said
 from .request import ChatRequest, arguments_gbnf, gbnf_of
-from .template import thinks_by_default
 from .thinking import Thinking
 from .turn import Turn, tokens_among
 
 if TYPE_CHECKING:
     from ..llama import Llama
-
-# llama.cpp copies and prints JSON by recursion, and its Jinja gives up at this depth.
-_DEEPEST = 128
 
 
 def native_turn(llama: Llama, formatter: Jinja2ChatFormatter, request: ChatRequest, uses_tools: bool) -> Turn | None:
@@ -64,7 +59,12 @@ def _plan(
     parsers: ExitStack,
 ) -> Turn | None:
     def apply(choice: str, schema: dict[str, Any] | None = None) -> Applied:
-        applied = template.apply(_inputs(formatter, request, choice, schema))
+        try:
+            applied = template.apply(native_inputs(formatter, request, choice, schema))
+        except ChatTemplateError:
+            if not request.functions:
+                raise
+            applied = template.apply(native_inputs(formatter, request, choice, schema, strict=True))
         parsers.callback(applied.parser.close)
         return applied
 
@@ -104,10 +104,15 @@ def _plan(
     if thinking:
         options = thinking.sampler_options() | {"reasoning_end": tuple(applied.thinking_ends)}
         turn.options.update({name: request.completion.get(name) or value for name, value in options.items()})
+    elif request.watches_reasoning and (applied.triggers or not grammar):
+        thinking = Thinking.of(turn.prompt, request.completion)
+        turn.options.update(thinking.sampler_options())
+        parse = thinking.around(parse, split=request.split_reasoning)
     if request.callable or request.split_reasoning or grammar:
         turn.parse = parse
     turn.stop = [*(turn.stop or ()), *applied.stops]
-    turn.shown = tokens_among(llama, *applied.markers, applied.thinking_start, *applied.thinking_ends)
+    tags = (thinking.start, *thinking.ends) if thinking else ()
+    turn.shown = tokens_among(llama, *applied.markers, applied.thinking_start, *applied.thinking_ends, *tags)
     return turn
 
 
@@ -115,7 +120,7 @@ def _thinking(applied: Applied) -> Thinking | None:
     if not applied.thinking_start or not applied.thinking_ends:
         return None
     start, end = applied.thinking_start, applied.thinking_ends[0].strip()
-    return Thinking(start, end, opened=applied.generation_prompt.rfind(start) > applied.generation_prompt.rfind(end))
+    return Thinking(start, (end,), applied.generation_prompt.rfind(start) > applied.generation_prompt.rfind(end))
 
 
 def _parser(applied: Applied, thinking: Thinking | None, request: ChatRequest) -> Parser:
@@ -153,75 +158,3 @@ def _calls_or_answer(parse_calls: Parser, parse_answer: Parser) -> Parser:
         return parse_answer(text, tokens, final) if final else Said(reasoning=said.reasoning)
 
     return parse
-
-
-def _inputs(formatter: Jinja2ChatFormatter, request: ChatRequest, choice: str, schema: dict[str, Any] | None) -> bytes:
-    variables = dict(request.variables)
-    functions = request.callable or request.functions
-    inputs = {
-        "messages": _messages(request.messages),
-        "tools": [{"type": "function", "function": function} for function in functions],
-        "tool_choice": choice,
-        "eos": formatter.eos_token,
-        "parallel_tool_calls": request.parallel,
-        "schema": schema,
-        "prefill": request.prefill,
-        "add_generation_prompt": bool(variables.pop("add_generation_prompt", formatter.add_generation_prompt)),
-        # llama.cpp always defines it, and Jinja2 leaves it to the template.
-        "enable_thinking": bool(variables.get("enable_thinking", thinks_by_default(formatter.template))),
-        "variables": variables,
-    }
-    text = to_json(inputs, "With tools or reasoning options, each message and template variable")
-    if _too_deep(inputs):
-        raise InvalidArgumentError(f"A tool or a template variable is nested more than {_DEEPEST} deep; flatten it.")
-    return utf8(text)
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(_DEEPEST):
-        containers = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, (dict, list, tuple)))
-        level = [item for items in containers for item in items]
-    return bool(level)
-
-
-def _messages(messages: list[Message]) -> list[Message]:
-    """The messages in the one form that llama.cpp reads. Old-style calls and results get ids that pair them."""
-    converted = []
-    unanswered: list[str] = []
-    for index, given in enumerate(messages):
-        message = {key: value for key, value in given.items() if key != "function_call"}
-        message["content"] = _content(given)
-        if calls := calls_of(given):
-            unanswered = [call["id"] or f"{index:05}{number:04}" for number, call in enumerate(calls)]
-            message["tool_calls"] = [
-                {"id": id_, "type": "function", "function": {"name": call["name"], "arguments": _arguments(call)}}
-                for id_, call in zip(unanswered, calls, strict=True)
-            ]
-        if given["role"] in ("tool", "function"):
-            next_id = unanswered.pop(0) if unanswered else new_call_id()
-            message.update(role="tool", tool_call_id=str(given.get("tool_call_id", next_id)))
-        converted.append(message)
-    return converted
-
-
-def _content(message: Message) -> str | list[dict[str, Any]]:
-    parts = parts_of(message)
-    if not parts:
-        return text_of(message)
-    return [part if is_text(part) else {"type": MEDIA_MARKER, "text": _placeholder(message, part)} for part in parts]
-
-
-def _placeholder(message: Message, part: dict[str, Any]) -> str:
-    """The text that a multimodal handler put into a media part, to find in the prompt."""
-    return part["text"] if isinstance(part.get("text"), str) else text_of(message)
-
-
-def _arguments(call: dict[str, Any]) -> str:
-    """llama.cpp refuses a history with broken arguments, such as those of a reply that was cut short."""
-    try:
-        value = json.loads(call["arguments"])
-        usable = isinstance(value, dict) and not _too_deep(value) and utf8(to_json(value, "arguments"))
-    except (ValueError, RecursionError):
-        usable = False
-    return str(call["arguments"]) if usable else "{}"

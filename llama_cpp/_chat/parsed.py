@@ -6,7 +6,16 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from .responses import Json, call_delta, chat_chunk, chat_logprobs, chat_response, closing_stream, usage_chunk
+from .responses import (
+    Json,
+    call_delta,
+    call_ending,
+    chat_chunk,
+    chat_logprobs,
+    chat_response,
+    closing_stream,
+    usage_chunk,
+)
 
 # Parsers read the whole reply each time. Waiting until it has grown by this share keeps the sum linear.
 _REPARSE_SHARE = 512
@@ -108,7 +117,7 @@ class Reader:
         return self._ids[-1]
 
     def _ending(self, finish_reason: str) -> str:
-        return "tool_calls" if finish_reason == "stop" and self._sent.calls else finish_reason
+        return call_ending(finish_reason) if self._sent.calls else finish_reason
 
     def _deltas(self, said: Said) -> list[Json]:
         """What is new in `said`. Nothing can be taken back, so a part that contradicts what was sent is left out."""

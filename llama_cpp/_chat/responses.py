@@ -92,15 +92,16 @@ def convert_completion_to_chat_function(tool_name: str, completion_or_chunks: An
     function = {"name": tool_name, "arguments": choice["text"]}
     call = {"id": _forced_id(tool_name, completion_or_chunks), "type": "function", "function": dict(function)}
     message = {"content": None, "function_call": function, "tool_calls": [call]}
-    return chat_response(completion_or_chunks, message, _forced_ending(choice["finish_reason"]))
+    return chat_response(completion_or_chunks, message, call_ending(choice["finish_reason"]))
 
 
 def _forced_id(tool_name: str, completion: Json) -> str:
     return f"call__0_{tool_name}_{completion['id']}"
 
 
-def _forced_ending(finish_reason: str) -> str:
-    return "abort" if finish_reason == "abort" else "tool_calls"
+def call_ending(finish_reason: str) -> str:
+    """The finish_reason of a reply with calls. One that was cut short says so, as its arguments may be broken."""
+    return "tool_calls" if finish_reason == "stop" else finish_reason
 
 
 def _call_chunks(tool_name: str, chunks: Iterable[Json]) -> Generator[Json, None, None]:
@@ -118,4 +119,4 @@ def _call_chunks(tool_name: str, chunks: Iterable[Json]) -> Generator[Json, None
             delta = {**blank, "function_call": dict(function), "tool_calls": [call_delta(0, function, call_id)]}
             yield chat_chunk(chunk, delta, chat_logprobs(choice["logprobs"]))
             if choice["finish_reason"]:
-                yield chat_chunk(chunk, dict(blank), None, _forced_ending(choice["finish_reason"]))
+                yield chat_chunk(chunk, dict(blank), None, call_ending(choice["finish_reason"]))

@@ -11,18 +11,19 @@ from .parsed import Parser, Said, before_marker
 @dataclass(frozen=True)
 class Thinking:
     start: str
-    end: str
+    ends: tuple[str, ...]  # any closes the block; a grammar or a budget writes the first
     opened: bool  # by the prompt
 
     @classmethod
     def of(cls, prompt: str, options: dict[str, Any]) -> "Thinking":
         """For a template of which nothing is known: the caller's tags, or the usual ones."""
         start, end = options.get("reasoning_start") or "<think>", options.get("reasoning_end") or "</think>"
+        ends = end if isinstance(end, (list, tuple, set, frozenset)) else [end]
         opened = options.get("reasoning_start_in_prompt") or prompt.rstrip().endswith(str(start))
-        return cls(str(start), str(end), bool(opened))
+        return cls(str(start), tuple([str(tag) for tag in ends]), bool(opened))
 
     def sampler_options(self) -> dict[str, Any]:
-        return {"reasoning_start": self.start, "reasoning_end": self.end, "reasoning_start_in_prompt": self.opened}
+        return {"reasoning_start": self.start, "reasoning_end": self.ends, "reasoning_start_in_prompt": self.opened}
 
     def split(self, text: str, final: bool) -> tuple[str, str]:
         """The thoughts, and the answer that follows them."""
@@ -32,8 +33,8 @@ class Thinking:
             if not inside.startswith(self.start):
                 return "", "" if not final and self.start.startswith(inside) else text
             inside = inside[len(self.start) :]
-        thoughts, _, answer = inside.partition(self.end)
-        return thoughts if final else before_marker(inside, self.end), answer.lstrip()
+        thoughts, _, answer = min((inside.partition(end) for end in self.ends), key=lambda parts: len(parts[0]))
+        return thoughts if final else min((before_marker(inside, end) for end in self.ends), key=len), answer.lstrip()
 
     def left_in_content(self, text: str, said: Said) -> Said:
         """`said` with its block back in front of the content, as the model wrote it."""
@@ -43,8 +44,8 @@ class Thinking:
             return said
         cut = opening.end() if opening else 0
         found = text.find(thoughts, cut)
-        cut = found + len(thoughts) if found >= 0 else max(text.rfind(self.end), 0)  # it thought more than once
-        if closing := re.compile(rf"\s*{re.escape(self.end)}\s*").match(text, cut):
+        cut = found + len(thoughts) if found >= 0 else max(*map(text.rfind, self.ends), 0)  # it thought more than once
+        if closing := re.compile(rf"\s*(?:{'|'.join(map(re.escape, self.ends))})\s*").match(text, cut):
             cut = closing.end()
         return Said(text[:cut] + said.content.lstrip(), "", said.calls)
 

@@ -55,7 +55,6 @@ def download(
     pattern: str | None,
     *,
     local_dir: Folder | None = None,
-    local_dir_use_symlinks: object = "auto",
     cache_dir: Folder | None = None,
     revision: str | None = None,
 ) -> str:

@@ -21,6 +21,17 @@ CONVERSATIONS = [
     [{**SYSTEM, "content": ""}, {**USER, "content": ""}, {**ASSISTANT, "content": ""}, USER],
     [SYSTEM, {**USER, "content": ""}],
 ]
+NESTED = {
+    "type": "object",
+    "properties": {
+        "kind": {"$ref": "#/$defs/Kind", "description": "It's <which>"},
+        "rows": {"type": "array", "items": {"type": "object", "properties": {"n": {"type": "number"}}}},
+    },
+    "$defs": {"Kind": {"enum": ["a", "b"]}},
+}
+ALL_TOOLS = [*TOOLS, {"type": "function", "function": {"name": "nested", "parameters": NESTED}}]
+CALL = {"role": "assistant", "content": None, "function_call": {"name": "add", "arguments": "{}"}}
+RESULT = {"role": "function", "name": "add", "content": "3"}
 CORRECTED = {"format_intel", "format_saiga", "format_open_orca", "format_llama4"}
 
 
@@ -119,7 +130,7 @@ def test_whole_responses():
         (None, {"messages": messages}),
         (None, {"messages": messages, "stream": True, "stop": "zz"}),
         (None, {"messages": messages, "temperature": 1.5, "seed": 7}),
-        (None, {"messages": messages, "max_tokens": 1, **forced}),
+        (None, {"messages": messages, "max_tokens": 30, **forced}),
         ("llama-2", {"messages": messages, "stop": ["zz"]}),
         ("chatml", {"messages": messages, "stream": True}),
         ("chatml", {"messages": messages, "tools": TOOLS, "tool_choice": "none"}),
@@ -130,25 +141,65 @@ def test_whole_responses():
 
 def test_prompts_of_the_function_calling_formats():
     user = {"role": "user", "content": "Hi"}
-    nested = {
-        "type": "object",
-        "properties": {
-            "kind": {"$ref": "#/$defs/Kind", "description": "It's <which>"},
-            "rows": {"type": "array", "items": {"type": "object", "properties": {"n": {"type": "number"}}}},
-        },
-        "$defs": {"Kind": {"enum": ["a", "b"]}},
-    }
-    tools = [*TOOLS, {"type": "function", "function": {"name": "nested", "parameters": nested}}]
-    call = {"role": "assistant", "content": None, "function_call": {"name": "add", "arguments": "{}"}}
-    result = {"role": "function", "name": "add", "content": "3"}
-    forced = {"tools": tools, "tool_choice": named("add")}
-    legacy = {"functions": [tool["function"] for tool in tools], "function_call": {"name": "add"}}
+    forced = {"tools": ALL_TOOLS, "tool_choice": named("add")}
+    legacy = {"functions": [tool["function"] for tool in ALL_TOOLS], "function_call": {"name": "add"}}
     cases = [
         ("chatml-function-calling", {"messages": [SYSTEM, user, ASSISTANT, user]}),
         ("chatml-function-calling", {"messages": [SYSTEM, user, ASSISTANT, user], **forced}),
         ("functionary", {"messages": [SYSTEM, user, ASSISTANT, user]}),
         ("functionary", {"messages": [user], **forced}),
-        ("functionary", {"messages": [user, call, result], **legacy}),
+        ("functionary", {"messages": [user, CALL, RESULT], **legacy}),
     ]
     ours, theirs = on_both(chats, models.tiny(), cases)
     assert [(case["prompt"], case["stop"]) for case in ours] == [(case["prompt"], case["stop"]) for case in theirs]
+
+
+def functionary_prompts(model, cases):
+    import json
+    import sys
+    from types import SimpleNamespace
+    from unittest import mock
+
+    from llama_cpp import Llama
+
+    class Asked(Exception):
+        pass
+
+    def stop_there(prompt, **_):
+        raise Asked(llm.tokenize(prompt.encode(), True, True) if isinstance(prompt, str) else list(prompt))
+
+    found = []
+    llm = Llama(model, chat_format="functionary-v2", n_threads=1, verbose=False)
+    llm.create_completion = stop_there
+    for markers in (["<|START_OF_FUNCTION_CALL|>"], []):
+        # In place of MeetKai's tokenizer, one whose template shows all that it is given.
+        llm.tokenizer_.hf_tokenizer = SimpleNamespace(
+            additional_special_tokens=markers,
+            get_added_vocab=markers.copy,
+            apply_chat_template=lambda messages, **_: json.dumps(messages, sort_keys=True),
+        )
+        for options in cases:
+            try:
+                with mock.patch.dict(sys.modules, transformers=SimpleNamespace(AutoTokenizer=None)):
+                    llm.create_chat_completion(**json.loads(json.dumps(options)))
+            except Asked as asked:
+                found.append(llm.detokenize(asked.args[0], special=True).decode())
+    del llm.create_completion
+    llm.close()
+    return found
+
+
+def test_prompts_of_functionary_v1_and_v2():
+    functions = [tool["function"] for tool in ALL_TOOLS]
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    answered = [{**ASSISTANT, "content": None, "tool_calls": [call]}, {**RESULT, "role": "tool", "tool_call_id": "1"}]
+    cases = [
+        {"messages": [SYSTEM, USER, ASSISTANT, USER]},
+        *({"messages": [USER], "tools": ALL_TOOLS, "tool_choice": c} for c in (None, "auto", "none", named("add"))),
+        {"messages": [USER, *answered], "tools": ALL_TOOLS},
+        {"messages": [USER, CALL, RESULT], "functions": functions},
+        {"messages": [USER], "functions": functions, "function_call": {"name": "add"}},
+    ]
+    ours, theirs = on_both(functionary_prompts, models.tiny(), cases)
+    assert len(theirs) == 2 * len(cases)
+    assert ours == theirs

@@ -199,3 +199,18 @@ def test_functionary_v2(tmp_path):
 def test_functionary_v2_says_what_it_lacks():
     with load(chat_format="functionary-v2") as llm, pytest.raises(LlamaError, match="LlamaHFTokenizer"):
         llm.create_chat_completion(QUESTION)
+
+
+def test_a_named_tool_that_is_cut_short_says_so():
+    with load() as llm:
+        for max_tokens, ending in ((3, "length"), (40, "tool_calls")):
+            choice = say_both_ways(llm, CITY, tools=TOOLS, tool_choice=named("get_weather"), max_tokens=max_tokens)
+            assert choice["finish_reason"] == ending
+
+
+def test_any_of_several_tags_ends_the_thoughts():
+    with load() as llm:
+        for end in ("</a>", "</b>"):
+            options = {"reasoning_format": "auto", "reasoning_end": ["</a>", "</b>"]}
+            message = say_both_ways(llm, f"<think>So.{end}Yes.", **options)["message"]
+            assert (message["reasoning_content"], message["content"]) == ("So.", "Yes.")

@@ -317,3 +317,43 @@ def test_tools_together_with_a_picture():
         choice = say_both_ways(llm, HERMES, [{"role": "user", "content": content}], tools=TOOLS)
         assert calls(choice) == [ZURICH]
         assert min(llm.input_ids[: llm.n_tokens]) < 0  # the picture's cells
+
+
+@those(lambda family: family is FAMILIES["qwen-2.5"])
+def test_the_usual_tags_serve_a_template_that_knows_tools_but_no_thinking(llm):
+    options = {"tools": TOOLS, "reasoning_format": "auto"}
+    choice = say_both_ways(llm, f"<think>{THOUGHT}</think>\n{HERMES}", **options)
+    assert (choice["message"].get("reasoning_content"), choice["message"]["content"]) == (THOUGHT, None)
+    assert calls(choice) == [ZURICH]
+    assert calls(say_both_ways(llm, HERMES, tool_choice="required", **options)) == [ZURICH]
+
+
+@pytest.mark.parametrize(
+    ("template", "script"),
+    [
+        (
+            "Kimi-K3",
+            f"{THOUGHT}<|close|>think<|sep|><|open|>response<|sep|><|close|>response<|sep|><|open|>tools<|sep|>"
+            '<|open|>call tool="get_weather" index="1"<|sep|><|open|>argument key="city" type="string"<|sep|>Zürich'
+            "<|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|>",
+        ),
+        (
+            "thinkingmachines-Inkling",
+            f"<|content_thinking|>{THOUGHT}<|end_message|><|message_model|>get_weather<|content_invoke_tool_json|>"
+            '{"name":"get_weather","args":{"city":"Zürich"}}<|end_message|>',
+        ),
+        (
+            "ByteDance-Seed-OSS",
+            f"<seed:think>{THOUGHT}</seed:think><seed:tool_call>\n<function=get_weather>\n"
+            "<parameter=city>Zürich</parameter>\n</function>\n</seed:tool_call>",
+        ),
+    ],
+    ids=["kimi-k3", "inkling", "seed-oss"],
+)
+def test_a_call_in_further_families(template, script, tmp_path):
+    markers = [*MARKER.findall(script), "<|content_text|>"]
+    with load(write_model(tmp_path / "model.gguf", markers), template) as llm:
+        for tool_choice in ("auto", "required"):
+            choice = say_both_ways(llm, script, tools=TOOLS, tool_choice=tool_choice, reasoning_format="auto")
+            assert (calls(choice), choice["finish_reason"]) == ([ZURICH], "tool_calls")
+            assert choice["message"]["reasoning_content"] == THOUGHT

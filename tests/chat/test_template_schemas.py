@@ -1,0 +1,103 @@
+"""Schemas that llama.cpp's converter or a real template does not read as they are written."""
+
+import json
+
+import pytest
+
+from tests.chat.support import QUESTION, calls, load, prompt_of, say
+
+QWEN = "Qwen-Qwen2.5-7B-Instruct"
+
+
+def tool(parameters, name="f"):
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def holding(value, **more):
+    return {"type": "object", "properties": {"a": value}, "required": ["a"], **more}
+
+
+def hermes(arguments, name="f"):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
+def called(llm, script, *tools):
+    return calls(say(llm, script, tools=tools, parallel_tool_calls=False)["choices"][0])
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (True, [1]),
+        ({"anyOf": [False, {"$ref": "#"}, {"type": "null"}]}, {"a": {"a": None}}),
+        ({"type": "object", "properties": {"never": False, "b": True}}, {"b": 1}),
+        ({"type": "array", "prefixItems": [{"type": "integer"}, True], "items": False}, [1, "x"]),
+        ({"type": "integer", "minimum": 1, "exclusiveMinimum": True, "enum": None}, 2),
+        ({"type": "string", "pattern": "b"}, "abc"),
+        ({"type": "string", "pattern": r"^\S+$"}, "abc"),
+        ({"type": "string", "pattern": r"^[\w\.-]+\s\d{2}$"}, "a.b-c 12"),
+        ({"type": "string", "pattern": r"^ab\.?é+$"}, "abéé"),
+    ],
+)
+def test_a_valid_call_passes_in_silence_and_the_prompt_has_the_schema_as_given(schema, value, capfd):
+    given = tool(holding(schema))
+    with load(template=QWEN) as llm:
+        assert called(llm, hermes({"a": value}), given) == [("f", {"a": value})]
+        assert json.dumps(holding(schema), ensure_ascii=False) in prompt_of(llm, QUESTION, tools=[given])
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_pattern_with_shorthands_is_enforced():
+    with load(template=QWEN) as llm:
+        ((_, arguments),) = called(llm, hermes({"a": "1x3"}), tool(holding({"pattern": r"^\d{3}$"})))
+    assert arguments["a"][::2] == "13"
+    assert arguments["a"].isdigit()
+
+
+@pytest.mark.parametrize("pattern", ["^.{3}$", "^[^x]{3}$", "^[^x]{3}?$"])
+def test_a_pattern_cannot_break_the_json(pattern):
+    with load(template=QWEN) as llm:
+        ((_, arguments),) = called(llm, hermes({"a": ""}), tool(holding({"pattern": pattern})))
+    assert len(arguments["a"]) == 3
+
+
+def test_two_tools_may_define_one_name_differently():
+    tools = [tool(holding({"$ref": "#/$defs/Kind"}, **{"$defs": {"Kind": {"enum": [n]}}}), n) for n in "fg"]
+    with load(template=QWEN) as llm:
+        for name in "fg":
+            assert called(llm, hermes({"a": name}, name), *tools) == [(name, {"a": name})]
+
+
+@pytest.mark.parametrize("root", [{"$ref": "#/$defs/Node"}, {"allOf": [{"$ref": "#/$defs/Node"}]}])
+def test_parameters_that_are_a_reference_as_pydantic_writes_a_recursive_model(root):
+    script = "</think>\n\n<tool_call>\n<function=f>\n<parameter=a>\n7\n</parameter>\n</function>\n</tool_call>"
+    with load(template="Qwen3.5-4B") as llm:
+        assert called(llm, script, tool({**root, "$defs": {"Node": holding({"type": "integer"})}})) == [("f", {"a": 7})]
+
+
+def test_a_response_format_after_thoughts_may_refer_to_itself(capfd):
+    schema = holding({"anyOf": [{"$ref": "#"}, {"type": "string", "pattern": "x"}]})
+    options = {"response_format": {"type": "json_object", "schema": schema}, "reasoning_format": "auto"}
+    with load(template="Qwen-Qwen3-0.6B") as llm:
+        message = say(llm, '<think>\nSo.\n</think>\n\n{"a": {"a": "x"}}', **options)["choices"][0]["message"]
+    assert json.loads(message["content"]) == {"a": {"a": "x"}}
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "ByteDance-Seed-OSS",
+        "openai-gpt-oss-120b",
+        "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+    ],
+)
+def test_templates_that_expect_one_type_for_everything(template):
+    properties = {
+        "optional": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "nullable": {"type": ["null", "string"]},
+        "listed": {"type": "array"},
+    }
+    with load(template=template, n_ctx=8192) as llm:
+        prompt = prompt_of(llm, QUESTION, tools=[tool({"type": "object", "properties": properties})])
+    assert all(name in prompt for name in properties)
