@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import llama_cpp as raw
+from ._api.embedding import is_single
 from ._errors import InvalidArgumentError
 from ._native.context import Floats
 from .llama import Llama
@@ -46,7 +47,7 @@ class LlamaEmbedding(Llama):
         return_count: bool = False,
     ) -> Any:
         """`normalize` is the order of the norm, or a NORM_MODE. `separator` splits one string into several inputs."""
-        single = isinstance(input, str) and not separator
+        single = is_single(input) and not (separator and isinstance(input, str))
         inputs = [input] if single else input.split(separator) if isinstance(input, str) else input
         arrays, n_tokens = super().embed(inputs, False, truncate, True, as_numpy=True)
         order = NORM_MODE_NONE if self.pooling_type() == raw.LLAMA_POOLING_TYPE_RANK else normalize
@@ -60,9 +61,9 @@ class LlamaEmbedding(Llama):
         """`output_format` is "json" (OpenAI's shape), "json+" (with the cosine of each pair) or "array"."""
         if output_format not in ("json", "json+", "array"):
             raise InvalidArgumentError(f'output_format must be "json", "json+" or "array", not {output_format!r}.')
-        vectors, n_tokens = self.embed([input] if isinstance(input, str) else input, normalize, return_count=True)
+        vectors, n_tokens = self.embed([input] if is_single(input) else input, normalize, return_count=True)
         if output_format == "array":
-            return vectors[0] if isinstance(input, str) else vectors
+            return vectors[0] if is_single(input) else vectors
         response: dict[str, Any] = dict(self._embedding_response(vectors, n_tokens, model))
         if output_format == "json+" and vectors and self.pooling_type() != raw.LLAMA_POOLING_TYPE_NONE:
             units = _normalized(np.array(vectors, np.single), NORM_MODE_EUCLIDEAN)

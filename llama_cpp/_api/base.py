@@ -145,7 +145,9 @@ class LlamaBase:
         self._engine = self._engine_for(context, logits_all=bool(options["logits_all"]))
         if self.lora_path:
             self._engine.adapters.load("default", self.lora_path, self.lora_scale)
-            self._engine.runner.use_adapters(self._engine.adapters.mix())
+            adapters = self._engine.adapters.mix()
+            self._engine.runner.use_adapters(adapters)
+            self._engine.sequence.adapters = adapters.tag  # of whatever a program decodes through the raw API
         self.model_path, self.metadata = model.path, dict(model.metadata)
         self.model_params, self.context_params = model.params, context.params
         self.n_batch: int = context.params.n_batch

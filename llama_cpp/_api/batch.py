@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
+from .._engine.options import following_seed
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from .chat import ChatCompletions
 from .pool import map_in_order
@@ -54,17 +55,27 @@ class Batches(ChatCompletions):
             raise ArgumentTypeError(f"Pass a list or another iterable of inputs, not one {type(items).__name__}.")
         if options.get("stream"):
             raise InvalidArgumentError("A batch cannot be streamed. Open one stream from each thread or task instead.")
-        scope = self._engine.begin_call()
+        scope, seed, draws_seeds = self._engine.begin_call(), self._seed, options.get("seed") is None
+
+        def calls() -> Iterator[dict[str, Any]]:
+            """Seeds are drawn here, in input order, because threads begin in any."""
+            nonlocal seed
+            for item in items:
+                seed = following_seed(seed)
+                yield {keyword: item, "seed": seed} if draws_seeds else {keyword: item}
 
         def run(on_result: Callable[[], object]) -> list[Any]:
-            return map_in_order(
-                lambda item: method(**{keyword: item}, **options),
-                items,
+            results = map_in_order(
+                lambda own: method(**{**options, **own}),
+                calls(),
                 scope,
                 self.n_parallel,
                 return_exceptions=return_exceptions,
                 on_result=on_result,
             )
+            if draws_seeds:
+                self.set_seed(seed)
+            return results
 
         if not progress:
             return run(lambda: None)

@@ -90,7 +90,7 @@ class ChatCompletions(TextCompletions):
         keywords["chat_template_kwargs"] = variables or None
         if isinstance(stop, tuple):
             keywords["stop"] = list(stop)  # handlers add their own with `+`
-        return cast("types.CreateChatCompletionResponse", with_choices(self._engine, self._chat, keywords))
+        return cast("types.CreateChatCompletionResponse", with_choices(self, self._chat, keywords))
 
     def create_chat_completion_openai_v1(self, *args: Any, **kwargs: Any) -> Any:
         """`create_chat_completion`, returning the objects of the `openai` package."""

@@ -4,31 +4,45 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 from .._chat.responses import closing_stream
-from .._engine.engine import Engine
-from .._engine.options import checked_seed, is_random
+from .._engine.options import checked_seed, following_seed, is_random
+from .._engine.scope import Scope
 from .._native.params import whole_number
+from .base import LlamaBase
 from .pool import map_in_order
 
 _MOST_CHOICES = 128
 
 
-def with_choices(engine: Engine, answer: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
+def with_choices(llama: LlamaBase, answer: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
     """`answer(**keywords)` makes one choice. A stream gives them one after another."""
     keywords = dict(keywords)
     count = keywords.pop("n")
     count = 1 if count is None else whole_number("n", count, 1, _MOST_CHOICES)
     if count == 1:
         return answer(**keywords)
-    scope, seed = engine.begin_call(), keywords["seed"]
+    scope = llama._engine.begin_call()
+    first = following_seed(llama._seed) if keywords["seed"] is None else checked_seed(keywords["seed"])
+    seeds = [first if is_random(first) else first + index for index in range(count)]
 
-    def choice(index: int) -> Any:
-        own_seed = seed if seed is None or is_random(checked_seed(seed)) else seed + index
+    def choice(seed: int) -> Any:
+        return answer(**keywords | {"seed": seed})
+
+    def stream(seed: int) -> Any:
         with scope.entered():
-            return answer(**keywords | {"seed": own_seed})
+            return choice(seed)
 
     if keywords["stream"]:
-        return _joined(map(choice, range(count)))
-    responses = map_in_order(choice, range(count), scope, min(count, engine.n_parallel))
+        return _joined(map(stream, seeds))
+    # A choice that fails cancels its siblings, but not the batch that this call may be part of.
+    siblings = Scope()
+    try:
+        scope.on_cancel.add(siblings.cancel)
+        if scope.cancelled:
+            siblings.cancel()
+        responses = map_in_order(choice, seeds, siblings, min(count, llama.n_parallel))
+    finally:
+        scope.on_cancel.discard(siblings.cancel)
+    llama.set_seed(seeds[-1])  # not that of whichever thread began last
     choices = [response["choices"][0] | {"index": index} for index, response in enumerate(responses)]
     return responses[0] | {"choices": choices, "usage": _total([response["usage"] for response in responses])}
 

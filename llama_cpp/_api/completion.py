@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import random
 import time
 import uuid
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+from .._engine.callbacks import LogitsProcessorList
 from .._engine.logprobs import TokenScore, score
-from .._engine.options import CompletionOptions, checked_seed, is_random
+from .._engine.options import CompletionOptions, checked_seed, following_seed, is_random
+from .._engine.picker import LogitBias, callables
 from .._engine.prompt import Prompt
 from .._engine.scope import Scope
 from .._engine.text import Piece, TextStream
@@ -43,7 +44,8 @@ def complete(llama: Stateful, given: Any, keywords: Mapping[str, Any], scope: Sc
         if cache is not None:
             _load_cached_prefix(llama, prompt)
         room = engine.runner.capacity - len(prompt)
-        seed = _next_seed(llama, keywords["seed"])
+        seed = following_seed(llama._seed) if keywords["seed"] is None else checked_seed(keywords["seed"])
+        llama.set_seed(seed)
         job = Job(engine, prompt, options, scope, adapters, seed, min(options.max_tokens or room, room))
         yield from _Completion(llama, job, given, keywords, cache).responses()
     finally:
@@ -51,20 +53,15 @@ def complete(llama: Stateful, given: Any, keywords: Mapping[str, Any], scope: Sc
             given.close()
 
 
-def _next_seed(llama: Stateful, seed: Any) -> int:
-    """Calls without a seed go on from the last explicit one, so that a seeded program repeats as a whole."""
-    if seed is None:
-        seed = llama._seed if is_random(llama._seed) else random.Random(llama._seed).randint(0, 2**32)
-    llama.set_seed(seed)
-    return checked_seed(seed)
-
-
 def _load_cached_prefix(llama: Stateful, prompt: Prompt) -> None:
     try:
         state = llama.cache[list(prompt)]  # type: ignore[index]
         offered = llama.longest_token_prefix(state.input_ids[: state.n_tokens].tolist(), prompt)
         if offered > llama.longest_token_prefix(llama._input_ids.tolist(), prompt):
+            seed = llama._seed
             llama.load_state(state)
+            if is_random(seed) or is_random(llama._seed):
+                llama.set_seed(seed)  # whether an answer repeats must not depend on who filled the cache
     except KeyError:
         pass
     except StateError as error:
@@ -120,7 +117,7 @@ class _Completion:
             token = job.first_token(tokens)
             if self._options.echo:
                 yield self._echo()
-            while token is not None:
+            while token is not None and not job.scope.cancelled:
                 if token in job.engine.model.end_tokens:
                     self._finish = "stop"
                     break
@@ -135,7 +132,8 @@ class _Completion:
                 yield from self._announced(released)
                 released, token = [], next(tokens, None)
             else:
-                self._finish = job.report.finish or "stop"
+                job.engine.check_open()
+                self._finish = "abort" if job.scope.cancelled else "length" if job.report.finish == "length" else "stop"
         finally:
             # Before the last pieces go out, so that a consumer who stops at them holds nothing.
             if hasattr(tokens, "close"):
@@ -147,6 +145,9 @@ class _Completion:
         sampling = self._options.sampling
         passed: dict[str, Any] = {name: getattr(sampling, name) for name in _PASSED_TO_GENERATE}
         passed |= {name: self._keywords[name] for name in ("tfs_z", "grammar", "logits_processor", "stopping_criteria")}
+        if bias := self._options.logit_bias:
+            processors = callables("logits_processor", passed["logits_processor"])
+            passed["logits_processor"] = LogitsProcessorList([*processors, LogitBias(self._job.engine.model, bias)])
         return self._llama.generate(self._job.prompt, temp=sampling.temperature, **passed)
 
     def _announced(self, pieces: list[Piece]) -> Iterator[Piece]:

@@ -38,7 +38,7 @@ class Embeddings(LlamaBase):
         One input gives its result alone. `as_numpy` gives an array, or a list of arrays where their shapes differ.
         """
         embeddings.check_embeds(self._engine)
-        single = _is_single(input)
+        single = is_single(input)
         inputs = embeddings.fit_inputs(self._engine, [self._tokens(item) for item in _as_batch(input)], truncate)
         arrays = embeddings.embed(self._engine, inputs)
         if normalize:
@@ -109,14 +109,14 @@ class Embeddings(LlamaBase):
         return self._engine.model.checked_tokens(item).tolist()
 
 
-def _is_single(given: Any) -> bool:
+def is_single(given: Any) -> bool:
     if isinstance(given, (list, tuple, np.ndarray)):
         return len(given) > 0 and isinstance(given[0], (int, np.integer))
     return isinstance(given, (str, bytes)) or not isinstance(given, Iterable)
 
 
 def _as_batch(given: Any) -> list[Any]:
-    return [given] if _is_single(given) else list(given)
+    return [given] if is_single(given) else list(given)
 
 
 def _unit_length(vectors: Floats) -> Floats:

@@ -28,6 +28,9 @@ class Speller:
 
     def push(self, token: int) -> bytes:
         """The bytes that the token adds."""
+        # A stray byte at the start would spoil the whole run of byte tokens that follows it.
+        while self._before and not self._pending and self._starts_inside_character(self._before[0]):
+            self._before.popleft()
         self._pending.append(token)
         data = self._llama.detokenize(self._pending, prev_tokens=list(self._before), special=token in self._preserved)
         # Tokenizers that decode to str show half a character as U+FFFD, so wait for the other half.
@@ -36,6 +39,9 @@ class Speller:
         self._before.extend(self._pending)
         self._pending = []
         return data
+
+    def _starts_inside_character(self, token: int) -> bool:
+        return b"\x80" <= self._llama._engine.model.piece(token) < b"\xc0"
 
     def _is_half(self, token: int) -> bool:
         return not self._llama._engine.model.piece(token).endswith(_REPLACEMENT)

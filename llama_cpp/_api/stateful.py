@@ -81,6 +81,8 @@ class Stateful(LlamaBase):
     def _requires_eval(self, stale: bool) -> None:
         if stale:
             self._engine.sequence.logits = None
+        else:
+            self._adopt_logits()
 
     @property
     def _input_ids(self) -> Ids:
@@ -175,6 +177,8 @@ class Stateful(LlamaBase):
         job = take_job(self._engine)
         sampling = self._sampling(locals(), job.options.sampling if job else None, job.seed if job else None)
         engine, prompt = self._engine, self._as_prompt(tokens if reset else [*self._input_ids.tolist(), *tokens])
+        if not reset:
+            self._adopt_logits()
         if job and prompt == job.prompt:
             prompt = job.prompt
         scope, adapters = (job.scope, job.adapters) if job else (engine.begin_call(), engine.adapters.mix())
@@ -184,12 +188,12 @@ class Stateful(LlamaBase):
         self._assigned_sampler, self._last_sampling = None, sampling
 
         def prepare() -> None:
-            bias, n_top = (job.options.logit_bias, job.options.logprobs) if job else (None, None)
+            n_top = job.options.logprobs if job else None
             if job:
                 job.prompt_has_owner = prompt is job.prompt
                 request.report, request.ends_at = job.report, request.n + job.max_tokens
                 request.lookahead = _LOOKAHEAD if engine.n_parallel > 1 else 0
-            request.picker = Picker(engine.model, sampling, logits_processor, stopping_criteria, bias, n_top)
+            request.picker = Picker(engine.model, sampling, logits_processor, stopping_criteria, n_top)
             request.drafter = drafter_for(engine, self._draft_source())
 
         yield from engine.run(request, prepare)
@@ -247,7 +251,13 @@ class Stateful(LlamaBase):
         if request.report.finish == "abort":
             raise CancelledError("The evaluation was aborted. n_tokens says how far it got.")
 
+    def _adopt_logits(self) -> None:
+        engine = self._engine
+        if engine.sequence.filled_by_user and engine.n_parallel == 1:
+            engine.exclusively(engine.runner.memory.adopt_logits, engine.sequence)
+
     def _last_logits(self) -> Floats:
+        self._adopt_logits()
         while (logits := self._engine.sequence.logits) is None:
             self._evaluate((), for_logits=True)
         return logits

@@ -90,7 +90,7 @@ class TextCompletions(Stateful):
         active_loras: Sequence[Mapping[str, Any]] | None = None,
     ) -> CreateCompletionResponse | Iterator[CreateCompletionStreamResponse]:
         """Continue `prompt`, a text or a list of token ids. With `stream`, return an iterator of chunks."""
-        return cast("CreateCompletionResponse", with_choices(self._engine, self._complete, call_keywords(locals())))
+        return cast("CreateCompletionResponse", with_choices(self, self._complete, call_keywords(locals())))
 
     @_with_signature_of(create_completion)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

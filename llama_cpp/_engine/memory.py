@@ -1,5 +1,7 @@
 """Keeps the context's memory in step with the sequences: prefix reuse, checkpoints and swapping."""
 
+from contextlib import suppress
+
 from .._errors import EngineError
 from .._limits import limits
 from .._native.context import Context
@@ -41,6 +43,14 @@ class Memory:
             sequence.forget_from(n)
         else:
             self.clear(sequence)
+
+    def adopt_logits(self, sequence: Sequence) -> None:
+        """Take the logits of a program's own decode. The ids of its cells may be unknown, so it cannot be repeated."""
+        if sequence.logits is not None or not sequence.filled_by_user:
+            return
+        if self._context.positions(sequence.index).stop == sequence.position(sequence.n):
+            with suppress(EngineError):  # it asked for none
+                sequence.logits = self._context.logits(-1, 1)[0]
 
     def prepare(self, request: Request, sequence: Sequence, donor: Sequence | None) -> None:
         """Give the sequence as much of the request's tokens as is already computed."""

@@ -1,5 +1,6 @@
 """The keywords of a completion, as one frozen object behind the public signatures."""
 
+import random
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -60,6 +61,11 @@ def checked_seed(seed: Any) -> int:
 def is_random(seed: int) -> bool:
     """-1 and its 32-bit twin ask for a new seed each time."""
     return seed & RANDOM_SEED == RANDOM_SEED
+
+
+def following_seed(seed: int) -> int:
+    """Calls without a seed go on from the last explicit one, so that a seeded program repeats as a whole."""
+    return seed if is_random(seed) else random.Random(seed).randint(0, 2**32)
 
 
 def sampler_seed(seed: int) -> int:

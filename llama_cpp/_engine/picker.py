@@ -1,4 +1,4 @@
-"""From a row of logits to a token: the user's processors, the bias, the sampler, and the stopping criteria."""
+"""From a row of logits to a token: the processors, the sampler, and the stopping criteria."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,6 +12,17 @@ from .._native.sampler import Sampler, SamplingOptions
 from .callbacks import LogitsProcessorList, StoppingCriteriaList
 
 
+class LogitBias:
+    """`logit_bias` as a processor, so that it also reaches a `generate` that a program has replaced."""
+
+    def __init__(self, model: Model, bias: Mapping[Any, float]) -> None:
+        self._tokens, self._amounts = _bias_arrays(model, bias)
+
+    def __call__(self, _input_ids: Ids, scores: Floats) -> Floats:
+        scores[self._tokens] += self._amounts
+        return scores
+
+
 class Picker:
     def __init__(
         self,
@@ -19,22 +30,19 @@ class Picker:
         sampling: SamplingOptions,
         processors: Any = None,
         criteria: Any = None,
-        bias: Mapping[Any, float] | None = None,
         n_top_logprobs: int | None = None,
     ) -> None:
         self.n_top_logprobs = n_top_logprobs
         self._processors = LogitsProcessorList(callables("logits_processor", processors))
         self._criteria = StoppingCriteriaList(callables("stopping_criteria", criteria))
-        self._bias = _bias_arrays(model, bias) if bias else None
         self._sampler = Sampler(model, sampling)
 
     def pick(self, ids: Ids, logits: Floats) -> int | None:
         """The token that follows `ids`, or None if a criterion stops there. Neither array is changed."""
-        row = logits.copy() if self._processors or self._bias else logits
+        row = logits.copy() if self._processors else logits
         for process in self._processors:
-            row = _checked_row(process(_for_callbacks(ids), row), len(logits))
-        if self._bias:
-            row[self._bias[0]] += self._bias[1]
+            is_ours = isinstance(process, LogitBias)
+            row = process(ids, row) if is_ours else _checked_row(process(_for_callbacks(ids), row), len(logits))
         token = self._sampler.sample(row)
         return None if self._criteria and self._criteria(_for_callbacks(ids), logits.copy()) else token
 

@@ -67,11 +67,18 @@ class Sequence:
 
     def set_length(self, n: int) -> None:
         """A program's `n_tokens = n`. If that is more, it has filled the cells through the raw API."""
-        self.filled_by_user |= n > self.n
+        if n > self.n:
+            self.filled_by_user = True
+            self._drop_checkpoints_after(self.n)
+            # Handlers mark the cells of a picture with negative ids, and have counted them in positions.
+            unclaimed = max([self.n, *(span.end for span in self.spans)])
+            edges = unclaimed + np.flatnonzero(np.diff(self.ids[unclaimed:n] < 0, prepend=False, append=False))
+            self.spans += [MediaSpan(start, end - start, end - start) for start, end in edges.reshape(-1, 2).tolist()]
         self.needs_trim = True
         self.move_to(n)
 
     def set_ids(self, ids: Ids) -> None:
+        self._drop_checkpoints_after(common_prefix(self.ids, ids))
         self.ids[: len(ids)], self.logits = ids, None
 
     def forget_from(self, n: int) -> None:
@@ -81,7 +88,7 @@ class Sequence:
             if span.end > n:
                 self.ids[span.start : span.end] = 0  # programs that fill media cells themselves read these as tokens
         self.spans = [span for span in self.spans if span.end <= n]
-        self.checkpoints = {cells: state for cells, state in self.checkpoints.items() if cells <= n}
+        self._drop_checkpoints_after(n)
         self.needs_trim = self.decode_failed = self.filled_by_user = False
 
     def take_over(self, ids: Ids, spans: list[MediaSpan], adapters: str) -> None:
@@ -95,3 +102,6 @@ class Sequence:
         self.ids[self.n : self.n + len(ids)] = ids
         self.n += len(ids)
         self.logits = logits
+
+    def _drop_checkpoints_after(self, n: int) -> None:
+        self.checkpoints = {cells: state for cells, state in self.checkpoints.items() if cells <= n}
