@@ -33,7 +33,9 @@ def without(marker: str, name: str) -> str:
     states = [name, *(f"{name}-{matched}" for matched in range(1, len(marker)))]
     rules = []
     for matched, char in enumerate(marker):
-        branches = ['""', f"[^{_escaped(marker[0] + char)}] {name}", f"{literal(marker[0])} {states[1]}"]
+        branches = ['""', f"[^{_escaped(marker[0] + char)}] {name}"]
+        if len(marker) > 1:
+            branches.append(f"{literal(marker[0])} {states[1]}")
         if 0 < matched < len(marker) - 1:
             branches.append(f"{literal(char)} {states[matched + 1]}")
         rules.append(f"{states[matched]} ::= {' | '.join(branches)}\n")

@@ -21,7 +21,10 @@ def native_inputs(
     """`strict` spells out the types of the tools' parameters, for a template that fails on them as they are."""
     variables = dict(request.variables)
     functions = request.callable or request.functions
-    if _too_deep([functions, variables, schema, request.messages]):
+    given = [functions, variables, schema, request.messages]
+    # First, because it finds a value that holds itself.
+    to_json(given, "With tools or reasoning options, each message and template variable")
+    if _too_deep(given):
         raise InvalidArgumentError(f"A tool or a template variable is nested more than {_DEEPEST} deep; flatten it.")
     # The grammar is built from `tools`, and the variable of that name takes their place in the prompt.
     if functions:
@@ -43,7 +46,7 @@ def native_inputs(
         "enable_thinking": bool(variables.get("enable_thinking", thinks_by_default(formatter.template))),
         "variables": variables,
     }
-    return utf8(to_json(inputs, "With tools or reasoning options, each message and template variable"))
+    return utf8(to_json(inputs, "The request"))
 
 
 def _shown(function: dict[str, Any], strict: bool) -> Schema:

@@ -53,6 +53,8 @@ def read_request(messages: Any, options: Mapping[str, Any]) -> ChatRequest:
     rest = {**_DEFAULTS, **options}
     conversation = checked_messages(messages)
     tool_keywords = {name: rest.pop(name, None) for name in _TOOL_KEYWORDS}
+    if tool_keywords["functions"] == [] and tool_keywords["tools"]:
+        tool_keywords["functions"] = None
     functions = _functions(tool_keywords["functions"], tool_keywords["tools"])
     choice, forced = _choice(tool_keywords["function_call"] or tool_keywords["tool_choice"], functions)
     schema = schema_of(rest.pop("response_format", None))

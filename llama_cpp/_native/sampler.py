@@ -85,7 +85,7 @@ class Sampler:
 
     def sample(self, logits: npt.NDArray[np.float32]) -> int:
         """Pick the next token and take it as said. `logits` is left unchanged."""
-        row = np.require(logits, np.float32, "CW")
+        row = np.require(logits, np.float32, ("C", "W"))
         if row.shape != (self._model.n_vocab,):
             raise InvalidArgumentError(f"Logits must have the shape ({self._model.n_vocab},), not {row.shape}")
         token = self._close_reasoning() if self._reasoning else None

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from .algebra import Invalid, Schema, constraints, follow, merge
+from .algebra import KEYWORDS_BY_TYPE, Invalid, Schema, constraints, follow, merge
 
 _SHORTHANDS = {r"\d": "0-9", r"\w": "0-9A-Z_a-z", r"\s": " "}
 # Quotes, backslashes and control characters are left out: llama.cpp would write them into the JSON unescaped.
@@ -13,6 +13,8 @@ _OPERATOR = r"\((?:\?:|(?!\?))|[)|*+?]|\{\d{1,9}(?:,\d{0,9})?\}"
 _PIECE = re.compile(rf"({_OPERATOR})|\[(\^?)((?:{_CHARACTER})+)\]|\.|(?![$^({{])({_CHARACTER})")
 _NONE_OF = r"^\x22\x5C\x00-\x1F"
 _MOST_GROUPS = 64
+# llama.cpp reads bounds into C integers, where a larger one wraps around.
+_BOUNDS = {**dict.fromkeys(("maxLength", "maxItems"), 2**31), **dict.fromkeys(KEYWORDS_BY_TYPE["number"], 2**63 - 1)}
 
 
 def for_converter(document: Schema, label: str) -> Schema:
@@ -28,6 +30,7 @@ def for_converter(document: Schema, label: str) -> Schema:
             found = constraints(schema)
         except Invalid:
             return None
+        found = {key: value for key, value in found.items() if key not in _BOUNDS or abs(value) < _BOUNDS[key]}
         if reference := found.get("$ref"):
             if reference not in names:
                 names[reference] = f"{label}-{len(names)}"

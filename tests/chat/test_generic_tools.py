@@ -214,3 +214,15 @@ def test_any_of_several_tags_ends_the_thoughts():
             options = {"reasoning_format": "auto", "reasoning_end": ["</a>", "</b>"]}
             message = say_both_ways(llm, f"<think>So.{end}Yes.", **options)["message"]
             assert (message["reasoning_content"], message["content"]) == ("So.", "Yes.")
+
+
+def test_tags_of_one_character_around_thoughts_before_a_call():
+    options = {"tools": TOOLS, "reasoning_format": "auto", "reasoning_start": "[", "reasoning_end": "]"}
+    with load() as llm:
+        message = say_both_ways(llm, "[So.]Yes.", **options)["message"]
+    assert (message["reasoning_content"], message["content"]) == ("So.", "Yes.")
+
+
+def test_an_empty_list_of_functions_does_not_hide_the_tools():
+    with load() as llm:
+        assert prompt_of(llm, QUESTION, functions=[], tools=TOOLS) == prompt_of(llm, QUESTION, tools=TOOLS)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from llama_cpp import ArgumentTypeError
 from tests.chat.support import QUESTION, calls, load, prompt_of, say
 
 QWEN = "Qwen-Qwen2.5-7B-Instruct"
@@ -33,6 +34,7 @@ def called(llm, script, *tools):
         ({"type": "object", "properties": {"never": False, "b": True}}, {"b": 1}),
         ({"type": "array", "prefixItems": [{"type": "integer"}, True], "items": False}, [1, "x"]),
         ({"type": "integer", "minimum": 1, "exclusiveMinimum": True, "enum": None}, 2),
+        ({"type": "string", "maxLength": 2**32 - 1}, "abc"),
         ({"type": "string", "pattern": "b"}, "abc"),
         ({"type": "string", "pattern": r"^\S+$"}, "abc"),
         ({"type": "string", "pattern": r"^[\w\.-]+\s\d{2}$"}, "a.b-c 12"),
@@ -101,3 +103,16 @@ def test_templates_that_expect_one_type_for_everything(template):
     with load(template=template, n_ctx=8192) as llm:
         prompt = prompt_of(llm, QUESTION, tools=[tool({"type": "object", "properties": properties})])
     assert all(name in prompt for name in properties)
+
+
+def test_a_template_variable_that_holds_itself():
+    loop = []
+    loop.append(loop)
+    with load(template=QWEN) as llm, pytest.raises(ArgumentTypeError, match="Circular"):
+        llm.create_chat_completion(QUESTION, tools=[tool({})], chat_template_kwargs={"loop": loop})
+
+
+def test_the_range_of_an_unsigned_64_bit_integer():
+    given = tool(holding({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}))
+    with load(template=QWEN) as llm:
+        assert called(llm, hermes({"a": 12}), given) == [("f", {"a": 12})]
