@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from . import _internals
+from . import llama_cpp as raw
 from ._api.batch import Batches
 from ._api.embedding import Embeddings
 from ._api.fork import ForkNames
@@ -59,6 +60,14 @@ class Llama(Batches, Embeddings, ForkNames):
     def _batch(self) -> _internals.LlamaBatch:
         self._engine.check_open()
         return _internals.LlamaBatch(n_tokens=self.n_batch, embd=0, n_seq_max=self._engine.context.n_seq_max)
+
+    @property
+    def _is_recurrent(self) -> bool:
+        return bool(self._engine.model.ask(raw.llama_model_is_recurrent))
+
+    @property
+    def _is_hybrid(self) -> bool:
+        return bool(self._engine.model.ask(raw.llama_model_is_hybrid))
 
     @property
     def _sampler(self) -> Any:

@@ -65,14 +65,15 @@ class Batches(ChatCompletions):
                 yield {keyword: item, "seed": seed} if draws_seeds else {keyword: item}
 
         def run(on_result: Callable[[], object]) -> list[Any]:
-            results = map_in_order(
-                lambda own: method(**{**options, **own}),
-                calls(),
-                scope,
-                self.n_parallel,
-                return_exceptions=return_exceptions,
-                on_result=on_result,
-            )
+            with scope.child() as siblings:
+                results = map_in_order(
+                    lambda own: method(**{**options, **own}),
+                    calls(),
+                    siblings,
+                    self.n_parallel,
+                    return_exceptions=return_exceptions,
+                    on_result=on_result,
+                )
             if draws_seeds:
                 self.set_seed(seed)
             return results

@@ -5,7 +5,6 @@ from typing import Any
 
 from .._chat.responses import closing_stream
 from .._engine.options import checked_seed, following_seed, is_random
-from .._engine.scope import Scope
 from .._native.params import whole_number
 from .base import LlamaBase
 from .pool import map_in_order
@@ -33,15 +32,8 @@ def with_choices(llama: LlamaBase, answer: Callable[..., Any], keywords: Mapping
 
     if keywords["stream"]:
         return _joined(map(stream, seeds))
-    # A choice that fails cancels its siblings, but not the batch that this call may be part of.
-    siblings = Scope()
-    try:
-        scope.on_cancel.add(siblings.cancel)
-        if scope.cancelled:
-            siblings.cancel()
+    with scope.child() as siblings:
         responses = map_in_order(choice, seeds, siblings, min(count, llama.n_parallel))
-    finally:
-        scope.on_cancel.discard(siblings.cancel)
     llama.set_seed(seeds[-1])  # not that of whichever thread began last
     choices = [response["choices"][0] | {"index": index} for index, response in enumerate(responses)]
     return responses[0] | {"choices": choices, "usage": _total([response["usage"] for response in responses])}

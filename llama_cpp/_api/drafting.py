@@ -8,7 +8,6 @@ from typing import Any
 from .._engine.drafts import Drafter
 from .._engine.engine import Engine
 from .._engine.picker import Picker
-from .._engine.prompt import Prompt
 from .._engine.scope import Scope
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from .._native.context import Ids
@@ -20,14 +19,14 @@ _LONGEST_MODEL_DRAFT = 8
 _VOCABULARY_SAMPLES = 512
 
 
-def drafter_for(engine: Engine, draft_model: Any) -> Drafter | None:
+def drafter_for(engine: Engine, draft_model: Any, scope: Scope) -> Drafter | None:
     # Taking back a wrong draft would cost a recurrent model a checkpoint a step, which is more than drafts save.
     if draft_model is None or engine.model.is_recurrent:
         return None
     if type(draft_model) is LlamaPromptLookupDecoding:
         return Drafter(engine.model, draft_model._propose)
     if isinstance(draft_model, Engine):
-        return Drafter(engine.model, functools.partial(_continue_greedily, draft_model, engine.model.n_vocab))
+        return Drafter(engine.model, functools.partial(_continue_greedily, draft_model, engine.model.n_vocab, scope))
     if not callable(draft_model):
         raise ArgumentTypeError("draft_model must be a LlamaDraftModel, a Llama, or the path of a small GGUF.")
     return Drafter(engine.model, lambda ids, _limit: draft_model(ids))
@@ -43,11 +42,11 @@ def check_draft_model(target: Engine, draft: Engine) -> None:
         raise InvalidArgumentError("The draft model has another vocabulary. Choose a small model of the same family.")
 
 
-def _continue_greedily(engine: Engine, n_vocab: int, ids: Ids, limit: int) -> list[int]:
+def _continue_greedily(engine: Engine, n_vocab: int, scope: Scope, ids: Ids, limit: int) -> list[int]:
     limit = min(limit, _LONGEST_MODEL_DRAFT, engine.runner.capacity - len(ids))
     if limit < 1 or ids.max() >= engine.model.n_vocab:
         return []
-    request = engine.new_request(Prompt(ids.tolist()), Scope(), engine.adapters.mix())
+    request = engine.request_for_ids(ids, [], scope)
 
     def prepare() -> None:
         request.picker = Picker(engine.model, _GREEDY)

@@ -19,7 +19,10 @@ def map_in_order(
     return_exceptions: bool = False,
     on_result: Callable[[], object] = lambda: None,
 ) -> list[Any]:
-    """`items` is read on the calling thread, only as fast as workers come free. No thread outlives the call."""
+    """`items` is read on the calling thread, only as fast as workers come free. No thread outlives the call.
+
+    A failure cancels `scope`, so pass a child of the caller's.
+    """
 
     def attempt(item: Any) -> Any:
         try:

@@ -194,7 +194,7 @@ class Stateful(LlamaBase):
                 request.report, request.ends_at = job.report, request.n + job.max_tokens
                 request.lookahead = _LOOKAHEAD if engine.n_parallel > 1 else 0
             request.picker = Picker(engine.model, sampling, logits_processor, stopping_criteria, n_top)
-            request.drafter = drafter_for(engine, self._draft_source())
+            request.drafter = drafter_for(engine, self._draft_source(), scope)
 
         yield from engine.run(request, prepare)
 
@@ -240,10 +240,13 @@ class Stateful(LlamaBase):
         except TypeError as error:
             raise ArgumentTypeError(f"Tokens must be a sequence of integers: {error}.") from None
 
-    def _evaluate(self, added: Iterable[int], *, for_logits: bool = False) -> None:
+    def _evaluate(self, added: Sequence[int], *, for_logits: bool = False) -> None:
         engine = self._engine
         scope = engine.begin_call()
-        request = engine.new_request(Prompt([*self._input_ids.tolist(), *added]), scope, engine.adapters.mix())
+        ids = np.concatenate((self._input_ids, np.array(added, np.intc)))
+        request = engine.request_for_ids(
+            ids, [span for span in engine.sequence.spans if span.end <= self.n_tokens], scope
+        )
         request.on_sequence_zero = request.keeps_adapters = True
         request.wants_embeddings = engine.context.params.embeddings and not for_logits
         for _ in engine.run(request):

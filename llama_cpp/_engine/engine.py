@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from .._errors import EngineError, InvalidArgumentError
-from .._native.context import Context
+from .._native.context import Context, Ids
 from .._native.handle import closed_error
 from .._native.projector import Bitmap, Projector, Text
 from .adapters import Adapters, AdapterShelf
@@ -80,6 +80,17 @@ class Engine:
         if len(prompt) > self.runner.capacity:
             raise self.runner.context_full(len(prompt))
         return Request(prompt, spans, self.runner.capacity, adapters, scope)
+
+    def request_for_ids(self, ids: Ids, spans: list[MediaSpan], scope: Scope) -> Request:
+        """For ids that are checked already. Unlike a list, an array costs next to nothing however long it is."""
+        self.check_callable()
+        self.check_generates()
+        if len(ids) > self.runner.capacity:
+            raise self.runner.context_full(len(ids))
+        request = Request(Prompt(), spans, self.runner.capacity, self.adapters.mix(), scope)
+        request.extend(ids)
+        request.n_prompt = request.n
+        return request
 
     def run(
         self, request: Request, prepare: Callable[[], None] = lambda: None

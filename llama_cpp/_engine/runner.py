@@ -56,9 +56,7 @@ class Runner:
         """Returns whether anything was done."""
         scheduler = self.scheduler
         while scheduler.waiting and (placement := scheduler.next_placement(caller, time.monotonic())):
-            self.suspend(placement.sequence)
-            self.memory.prepare(*placement)
-            scheduler.place(placement.request, placement.sequence)
+            self._place(*placement)
         alone = len(scheduler.sequences) == 1
         for request in tuple(scheduler.running):
             if request is caller or not alone:
@@ -78,7 +76,8 @@ class Runner:
     def suspend(self, sequence: Sequence) -> None:
         """Take the sequence from its request, if it has one."""
         if request := sequence.request:
-            if not request.ended:
+            # Rows of `scores` are not swapped, so whoever keeps them resumes from its tokens.
+            if not request.ended and not self._keeps_scores(sequence):
                 self.memory.swap_out(request, sequence)
             self.scheduler.suspend(request)
 
@@ -87,6 +86,15 @@ class Runner:
             self._adapters = None
             self.context.use_adapters(adapters.scaled)
             self._adapters = adapters
+
+    def _place(self, request: Request, sequence: Sequence, donor: Sequence | None) -> None:
+        self.suspend(sequence)
+        if self._keeps_scores(sequence):
+            request.swapped = donor = None
+        while request.swapped and (idle := self.scheduler.in_the_way(sequence, request.swapped.n)):
+            self.memory.clear(idle)
+        self.memory.prepare(request, sequence, donor)
+        self.scheduler.place(request, sequence)
 
     def _settle(self, request: Request) -> None:
         """Pick tokens for as long as their logits are at hand."""

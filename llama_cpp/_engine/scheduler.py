@@ -89,12 +89,17 @@ class Scheduler:
 
     def victim(self) -> Sequence | None:
         """The sequence to empty when the cells run out: an idle one, else a paused request's, else the newest's."""
-        if idle := [sequence for sequence in self.sequences if sequence.n and not sequence.request]:
-            return min(idle, key=lambda sequence: sequence.last_used)
+        if idle := _stalest_idle(self.sequences):
+            return idle
         if len(self.running) < 2:
             return None
         self._crowded = True
         return min(reversed(self.running), key=lambda request: request.active).sequence
+
+    def in_the_way(self, target: Sequence, n_cells: int) -> Sequence | None:
+        """An idle sequence to empty, if `target` might otherwise not find that many cells."""
+        others = [sequence for sequence in self.sequences if sequence is not target]
+        return _stalest_idle(others) if sum(other.n for other in others) + n_cells >= self._n_ctx else None
 
     def _vacate(self, request: Request) -> None:
         if request.sequence:
@@ -146,6 +151,11 @@ class Scheduler:
             >= _WORTH_WAITING_FOR
             for other in self.running
         )
+
+
+def _stalest_idle(sequences: list[Sequence]) -> Sequence | None:
+    idle = [sequence for sequence in sequences if sequence.n and not sequence.request]
+    return min(idle, key=lambda sequence: sequence.last_used, default=None)
 
 
 def _text_ahead(request: Request) -> int:

@@ -25,6 +25,17 @@ class Scope:
             raise CancelledError("The request was cancelled.")
 
     @contextmanager
+    def child(self) -> Iterator["Scope"]:
+        """A scope that is cancelled with this one, and can be cancelled alone."""
+        child = Scope()
+        try:
+            self.on_cancel.add(child.cancel)
+            child.cancelled |= self.cancelled
+            yield child
+        finally:
+            self.on_cancel.discard(child.cancel)
+
+    @contextmanager
     def entered(self) -> Iterator[None]:
         """Make this the thread's current scope. Never hold it across a `yield`."""
         token = _current.set(self)

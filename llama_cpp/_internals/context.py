@@ -37,6 +37,13 @@ class LlamaContext(Owner):
     def ctx(self) -> int | None:
         return self._address
 
+    @ctx.setter
+    def ctx(self, address: int | None) -> None:
+        if address is None:
+            self._handle.disown()  # clean-up code frees the pointer, then assigns None
+        elif address != self._address:
+            raise InvalidArgumentError("A Llama cannot switch to another context. Use a second Llama.")
+
     @property
     def memory(self) -> int | None:
         return None if self._handle.closed else self._call(raw.llama_get_memory)

@@ -29,7 +29,8 @@ def test_only_explicit_seeds_repeat_across_processes():
 import json, sys
 from llama_cpp import Llama
 def text(made, called):
-    return Llama(sys.argv[1], verbose=False, n_threads=1, **made)("a", max_tokens=30, temperature=5, **called)["choices"][0]["text"]
+    llm = Llama(sys.argv[1], verbose=False, n_threads=1, **made)
+    return llm("a", max_tokens=30, temperature=5, **called)["choices"][0]["text"]
 seeds = [{}, {"seed": -1}, {"seed": 0}, {"seed": 5}, {"seed": 2**63 + 5}]
 print(json.dumps([text(seed, {}) for seed in seeds] + [text({}, seed) for seed in seeds]))
 """
@@ -165,7 +166,7 @@ def test_n_choices_plain_and_streamed(n_parallel):
 
 def test_chat_takes_n_and_max_completion_tokens():
     response = load().create_chat_completion([{"role": "user", "content": "hi"}], n=2, max_completion_tokens=5)
-    assert [len(choice["message"]["content"]) for choice in response["choices"]] == [5, 5]
+    assert (len(response["choices"]), response["usage"]["completion_tokens"]) == (2, 10)
 
 
 def test_a_hugging_face_tokenizer_streams_whole_characters():

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 from PIL import Image
 
+import llama_cpp
 from llama_cpp import LLAMA_POOLING_TYPE_MEAN, LlamaRAMCache, mtmd_cpp
 from llama_cpp.llama_embedding import LlamaEmbedding
 from llama_cpp.llama_tokenizer import LlamaHFTokenizer
@@ -203,3 +204,25 @@ def test_what_a_program_decodes_under_the_constructors_adapter_is_kept():
 def test_the_forks_embedding_class_takes_one_list_of_ids():
     llm = LlamaEmbedding(models.tiny(), n_ctx=256, pooling_type=LLAMA_POOLING_TYPE_MEAN, verbose=False, n_threads=1)
     assert llm.embed([70, 71]) == llm.embed([[70, 71]])[0] == llm.create_embedding([70, 71], output_format="array")
+
+
+def test_the_context_pointer_can_be_assigned_itself_or_taken_away():
+    llm, other = load(), load()
+    llm._ctx.ctx = llm._ctx.ctx
+    with pytest.raises(ValueError, match="another context"):
+        llm._ctx.ctx = other.ctx
+    llama_cpp.llama_free(llm._ctx.ctx)
+    llm._ctx.ctx = None
+    llm.close()
+    assert llama_cpp.live_handles()["context"] == 1
+
+
+def test_a_failed_batch_inside_a_handler_does_not_abort_the_handler():
+    def handler(llama, **_):
+        with pytest.raises(ValueError, match="exceed context"):
+            llama.create_completions(["A" * 999, "B"])
+        return complete(llama, "C")
+
+    assert (
+        load(n_parallel=2, chat_handler=handler).create_chat_completion([])["choices"][0]["finish_reason"] == "length"
+    )

@@ -70,7 +70,7 @@ def test_the_forks_clean_up_between_runs():
     assert (load().is_hybrid, load()._hybrid_cache_mgr) == (False, None)
     llm, prompt = load(models.tiny_hybrid()), letters(50, 0)
     first = say(llm, prompt)
-    assert llm.is_hybrid
+    assert (llm.is_hybrid, llm._is_hybrid, llm._is_recurrent) == (True, True, False)
     llm._hybrid_cache_mgr.clear()
     assert cached(complete(llm, prompt)) == 0
     llm.n_tokens = 0

@@ -83,7 +83,7 @@ class Server(Contender):
         return response
 
     def complete(self, prompt, max_tokens, stream=False, schema=None, logprobs=None):
-        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "stream": stream}
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "repeat_penalty": 1, "stream": stream}
         body |= {name: value for name, value in [("json_schema", schema), ("logprobs", logprobs)] if value}
         start, response = time.perf_counter(), self.request("POST", "/v1/completions", body)
         if not stream:

@@ -68,6 +68,7 @@ SHIM_API int64_t shim_decode(llama_context * context, llama_batch_ext * batch, c
                 "This model reads its input in one pass, and the input is longer than n_ubatch. Raise n_ubatch.");
         fill(batch, tokens, spans, n_spans);
         shim::Watch watch(flag, on_main_thread);
+        const shim::ExpectedFailure when_full;
         const int32_t result = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch);
         require(result != 1, shim::no_room, "The context is full.");
         if (result != 0) {

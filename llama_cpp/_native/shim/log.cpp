@@ -12,6 +12,7 @@ constexpr size_t max_reason_size = 1500;
 
 std::atomic<ggml_log_callback> sink;
 thread_local std::string errors;
+thread_local bool failure_expected;
 thread_local std::string line;
 thread_local ggml_log_level line_level = GGML_LOG_LEVEL_INFO;
 
@@ -28,7 +29,7 @@ void finish_line() {
         errors += (errors.empty() ? "" : "; ") + text;
     }
     if (const ggml_log_callback callback = sink) {
-        callback(level, text.c_str(), nullptr);
+        callback(failure_expected && level == GGML_LOG_LEVEL_ERROR ? GGML_LOG_LEVEL_DEBUG : level, text.c_str(), nullptr);
     }
 }
 
@@ -56,6 +57,14 @@ std::string shim::logged_errors() {
 
 void shim::forget_logged_errors() noexcept {
     errors.clear();
+}
+
+shim::ExpectedFailure::ExpectedFailure() {
+    failure_expected = true;
+}
+
+shim::ExpectedFailure::~ExpectedFailure() {
+    failure_expected = false;
 }
 
 SHIM_API int64_t shim_log_route(ggml_log_callback callback) {

@@ -62,6 +62,7 @@ SHIM_API int64_t shim_state_read(llama_context * context, llama_seq_id sequence,
 SHIM_API int64_t shim_state_write(llama_context * context, llama_seq_id sequence, bool partial, const uint8_t * data,
                                   int64_t size) {
     return shim::guarded([&] {
+        const shim::ExpectedFailure when_full_or_in_the_other_layout;
         const size_t used =
             sequence == whole_context
                 ? llama_state_set_data(context, data, size)

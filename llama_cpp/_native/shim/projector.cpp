@@ -105,6 +105,7 @@ SHIM_API int64_t shim_chunk_decode(mtmd_context * projector, llama_context * con
         const bool at_once = mtmd_decode_use_non_causal(projector, chunk);
         const int32_t slice = at_once ? llama_n_ubatch(context) : llama_n_batch(context);
         shim::Watch watch(flag, on_main_thread);
+        const shim::ExpectedFailure when_full;
         llama_pos end;
         const int32_t result = mtmd_helper_decode_image_chunk(projector, context, chunk, embeddings, position, sequence,
                                                               slice, &end, nullptr, nullptr);

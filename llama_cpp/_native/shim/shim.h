@@ -40,6 +40,13 @@ inline void require(bool condition, Status status, const char * message) {
 std::string logged_errors();
 void forget_logged_errors() noexcept;
 
+// For a call whose failure the engine may simply work around, such as a full context. While one lives, the errors
+// that llama.cpp logs go out as debug lines. If the call fails for good, its exception carries them.
+struct ExpectedFailure {
+    ExpectedFailure();
+    ~ExpectedFailure();
+};
+
 Status record_failure(Status status, const char * message) noexcept;
 
 // Keeps `text` for bridge.take_text() on this thread, and returns its length.
