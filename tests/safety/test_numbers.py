@@ -81,7 +81,7 @@ def test_bad_token_ids_are_refused_at_every_entrance():
             for entrance in entrances:
                 for token in (-1, llm.n_vocab(), 2**32 + 100):
                     refused(InvalidTokenError, "outside the vocabulary", entrance, token)
-                for token in (None, "a"):
+                for token in (None, b"a"):
                     refused(InvalidArgumentError, "integers|token ids", entrance, token)
 
 
