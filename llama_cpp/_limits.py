@@ -25,6 +25,7 @@ class Limits:
 
     served_logprobs: int = 1000
 
+    prompt_characters_per_cell: int = 128
     encoder_cache_bytes: int = 256 * 2**20
     swap_bytes: int = 2**30
     checkpoint_bytes: int = 2**30

@@ -24,6 +24,7 @@ def utf8(text: str) -> bytes:
 def completion_prompt(llama: Stateful, given: Any, suffix: str | None) -> Prompt:
     """A list of ids is taken as it is. Text gets the BOS and EOS that the model asks for."""
     model = llama._engine.model
+    llama._engine.check_text_may_fit(sum(len(text) for text in (given, suffix) if isinstance(text, str)))
     if isinstance(given, str):
         prompt = Prompt(
             llama.tokenize(utf8(given), add_bos=False, special=not _infills(llama, suffix)) if given else ()

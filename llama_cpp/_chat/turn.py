@@ -57,6 +57,7 @@ def take_turn(
 
     with ExitStack() as on_failure:
         on_failure.callback(turn.release)
+        llama._engine.check_text_may_fit(len(turn.prompt))
         parts = masks.split(turn.prompt) if masks else [Text(utf8(turn.prompt), True)]
         prompt = encode(parts, turn.add_special) if encode else _tokenize(llama, parts, turn.add_special)
         on_failure.callback(prompt.close)

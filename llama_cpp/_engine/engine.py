@@ -12,7 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._errors import EngineError, InvalidArgumentError
+from .._errors import ContextLengthError, EngineError, InvalidArgumentError
+from .._limits import limits
 from .._native.context import Context, Ids
 from .._native.handle import closed_error
 from .._native.projector import Bitmap, Projector, Text
@@ -67,6 +68,14 @@ class Engine:
             raise EngineError("This model was loaded with vocab_only=True, so it can only tokenize.")
         if not (self.context.has_memory and self.context.is_causal) or self.model.has_encoder:
             raise EngineError("This is an embedding or encoder model, and cannot generate text. Use embed().")
+
+    def check_text_may_fit(self, length: int) -> None:
+        """Tokenizing cannot be interrupted, and takes some 30 bytes of memory a character."""
+        if length > self.runner.capacity * limits.prompt_characters_per_cell:
+            raise ContextLengthError(
+                f"Requested tokens (a text of {length} characters) exceed context window of {self.runner.capacity}. "
+                "Shorten the prompt, or raise n_ctx or limits.prompt_characters_per_cell."
+            )
 
     def new_request(self, prompt: Prompt, scope: Scope, adapters: Adapters) -> Request:
         """The request owns the prompt from here on, and must be passed to `run`."""

@@ -195,3 +195,10 @@ def test_the_sampler_of_a_completion_can_be_closed_by_the_program():
     llm._sampler.close()
     assert llama_cpp.live_handles()["sampler"] == 0
     assert say(llm, "abc") == expected
+
+
+def test_a_huge_text_is_refused_before_it_is_tokenized():
+    llm, text = load(), "!" * 100_000
+    for call in (lambda: llm(text), lambda: llm.create_chat_completion([{"role": "user", "content": text}])):
+        with pytest.raises(llama_cpp.ContextLengthError, match=r"100\d\d\d characters\) exceed context window of 512"):
+            call()

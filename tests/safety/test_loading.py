@@ -108,8 +108,11 @@ def test_wrong_and_damaged_files_are_refused_with_the_cause(tmp_path):
 
     for key, value in [("block_count", 0), ("attention.head_count", 3), ("layer_norm_rms_epsilon", math.nan)]:
         refused(ModelLoadError, "Failed to load model", model_path=with_value(tmp_path, models.tiny(), key, value))
-    for key, value in [("layer_norm_epsilon", -1.0), ("image_min_pixels", 0)]:
+    for key, value in [("layer_norm_epsilon", -1.0), ("image_min_pixels", 0), ("block_count", 0)]:
         refused(ModelLoadError, key, "mrope", mmproj_path=with_value(tmp_path, pair.mmproj, key, value))
+    pooling = models.tiny_non_causal()
+    uneven = with_value(tmp_path, pooling.mmproj, "scale_factor", 3)
+    refused(ModelLoadError, "scale_factor", model_path=pooling.model, mmproj_path=uneven)
     integer_alpha = with_value(tmp_path, models.tiny_lora(), "lora.alpha", 4, type_code=4)
     refused(AdapterLoadError, "cannot run it", lora_path=integer_alpha)
 

@@ -64,6 +64,24 @@ void rehearse_model() {
     }
 }
 
+// Shapes that build a graph, on which the first picture then aborts.
+void check_vision_shape(const gguf_context * file) {
+    const auto number = [&](const char * name, uint32_t otherwise) {
+        const int64_t key = gguf_find_key(file, name);
+        return key >= 0 && gguf_get_kv_type(file, key) == GGUF_TYPE_UINT32 ? gguf_get_val_u32(file, key) : otherwise;
+    };
+    if (number("clip.vision.block_count", 1) == 0 && gguf_find_tensor(file, "v.blk.0.attn_out.weight") >= 0) {
+        refuse("clip.vision.block_count is 0");
+    }
+    const int64_t type = gguf_find_key(file, "clip.projector_type");
+    if (type >= 0 && std::string(gguf_get_val_str(file, type)) == "gemma3") {
+        const uint32_t side = number("clip.vision.patch_size", 1) * number("clip.vision.projector.scale_factor", 1);
+        if (side == 0 || number("clip.vision.image_size", 0) % side != 0) {
+            refuse("clip.vision.projector.scale_factor does not divide the picture");
+        }
+    }
+}
+
 void rehearse_projector() {
     auto params = mtmd_context_params_default();
     params.use_gpu = false;
@@ -85,6 +103,9 @@ void rehearse_projector() {
         if (end > file_size) {
             refuse("it ends before its last tensor; download it again");
         }
+    }
+    if (file) {
+        check_vision_shape(file);
     }
     mtmd_get_memory_usage(path.c_str(), params);
 }
