@@ -10,6 +10,7 @@ from .._errors import ContextLengthError, EngineError, InvalidArgumentError, Out
 from .._native.bridge import Interrupted
 from .._native.context import Floats, Span
 from .._native.log import logger
+from .._native.process import dismiss_threads
 from .engine import Engine
 from .scope import Scope
 
@@ -68,6 +69,7 @@ def embed(engine: Engine, inputs: list[list[int]]) -> list[Floats]:
         while rows is None:
             rows = engine.exclusively(_evaluate, engine, spans, scope)
         results.update(zip(pack, rows, strict=True))
+    dismiss_threads()
     return [results[index] for index in range(len(inputs))]
 
 

@@ -16,6 +16,7 @@ from .._errors import ContextLengthError, EngineError, InvalidArgumentError
 from .._limits import limits
 from .._native.context import Context, Ids
 from .._native.handle import closed_error
+from .._native.process import dismiss_threads
 from .._native.projector import Bitmap, Projector, Text
 from .adapters import Adapters, AdapterShelf
 from .prompt import MediaSpan, Prompt
@@ -98,7 +99,7 @@ class Engine:
             raise self.runner.context_full(len(ids))
         request = Request(Prompt(), spans, self.runner.capacity, self.adapters.mix(), scope)
         request.extend(ids)
-        request.n_prompt = request.n
+        request.n_prompt, request.is_brief = request.n, True
         return request
 
     def run(
@@ -124,6 +125,7 @@ class Engine:
                 self._try_locked(None)
             else:
                 request.release()
+            _leave_computing(request)
 
     def exclusively(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Call `work` between two steps. It is no context manager, since Ctrl-C could leave one holding the locks."""
@@ -185,7 +187,10 @@ class Engine:
             request.wanted = True
             while not request.output and not request.ended:
                 request.standing_by = True
-                if not self._try_locked(request):
+                if self._try_locked(request):
+                    request.has_team = True
+                else:
+                    _leave_computing(request)
                     with contextlib.suppress(Empty):
                         request.wakeups.get(timeout=PATIENCE_SECONDS / 2)
                 self.check_open()
@@ -260,6 +265,12 @@ class Engine:
         """The media of sequence 0 that a program has copied from `input_ids` into its prompt."""
         ids = self.sequence.ids
         return [s for s in tuple(self.sequence.spans) if np.array_equal(ids[s.start : s.end], prompt[s.start : s.end])]
+
+
+def _leave_computing(request: Request) -> None:
+    if request.has_team and not request.is_brief:
+        request.has_team = False
+        dismiss_threads()
 
 
 def _stopper(engine: Engine, request: Request) -> Callable[[], None]:

@@ -1,7 +1,6 @@
 """The keywords of a completion, as one frozen object behind the public signatures."""
 
 import random
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -69,7 +68,7 @@ def following_seed(seed: int) -> int:
 
 
 def sampler_seed(seed: int) -> int:
-    return secrets.randbelow(RANDOM_SEED) if is_random(seed) else seed & RANDOM_SEED
+    return random.SystemRandom().randrange(RANDOM_SEED) if is_random(seed) else seed & RANDOM_SEED
 
 
 def _stops(stop: Any) -> tuple[str, ...]:

@@ -66,6 +66,8 @@ class Request:
         self.wakeups: SimpleQueue[None] = SimpleQueue()
         self.wanted = False
         self.standing_by = False
+        # Whether its thread has computed since it last waited, and whether another such request follows at once.
+        self.has_team = self.is_brief = False
         self.thread = threading.get_ident()
         self.paused_at = time.monotonic()
 

@@ -74,8 +74,9 @@ class Handle:
         self, kind: str, pointer: int | None, free: Callable[[Any], object], parent: "Handle | None" = None
     ) -> None:
         """Take over `pointer`. With a parent, make the pointer and its handle under the parent's lock."""
+        node = _Node(kind, free, parent._node if parent else None)
         self._parent = parent
-        self._node = node = _Node(kind, free, parent._node if parent else None)
+        self._node: _Node = node
         self.lock = node.lock
         node.slot.value = pointer
         node.watcher = weakref.ref(self, node.close)

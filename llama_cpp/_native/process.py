@@ -10,6 +10,17 @@ from .. import llama_cpp as raw
 from .bridge import Function, shim
 
 return_free_memory = Function("shim_return_free_memory")
+_dismiss_threads = Function("shim_dismiss_threads")
+
+
+def dismiss_threads() -> None:
+    """End the calling thread's team of compute threads, for when another thread may compute next.
+
+    GNU OpenMP keeps a team for each caller. Once they outnumber the CPUs it stops spinning at barriers, even though
+    all teams but one are idle, and a step takes twice as long.
+    """
+    if sys.platform != "win32":
+        _dismiss_threads()
 
 
 @functools.cache

@@ -1,3 +1,4 @@
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ from PIL import Image
 from llama_cpp import LlamaGrammar
 from tests.support import models
 from tests.support.llamas import batch_sizes, cached, complete, letters, load, say, text_of
+from tests.support.process import run_python
 
 
 def together(calls):
@@ -99,3 +101,17 @@ def test_a_state_of_sequence_zero_survives_other_sequences():
     llm.create_completions([letters(40, seed) for seed in range(3)])
     llm.load_state(state)
     assert llm.eval_logits[-1] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_thread_keeps_no_compute_threads_after_its_request():
+    program = """
+import os, sys, time
+from llama_cpp import Llama
+def settled(count):
+    return any(len(os.listdir("/proc/self/task")) == count or time.sleep(0.01) for _ in range(1000))
+before = len(os.listdir("/proc/self/task"))
+llm = Llama(sys.argv[1], verbose=False, n_threads=2, n_threads_batch=2, embedding=True)
+print(llm("a") and settled(before), llm.embed("a") and settled(before))
+"""
+    assert run_python(program, models.tiny()).stdout.split() == ["True", "True"]
