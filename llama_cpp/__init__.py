@@ -1,8 +1,8 @@
 """A drop-in for llama-cpp-python that gives its memory back, does not crash, and serves many requests at once."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from . import llama_chat_format as llama_chat_format
 from ._ctypes_extensions import ctypes_function_for_shared_library as ctypes_function_for_shared_library
 from ._ctypes_extensions import load_shared_library as load_shared_library
 from ._errors import *  # noqa: F403
@@ -18,12 +18,15 @@ from .llama_types import *  # noqa: F403
 __version__ = "0.3.90"
 
 if TYPE_CHECKING:
+    from . import llama_chat_format as llama_chat_format
     from ._async import AsyncLlama as AsyncLlama
 else:
+    # These two are slow to import, and wait for first use.
+    __all__ = [*(name for name in dir() if not name.startswith("_")), "AsyncLlama", "llama_chat_format"]
 
     def __getattr__(name: str) -> object:
-        if name == "AsyncLlama":  # asyncio is slow to import
-            from ._async import AsyncLlama
-
-            return AsyncLlama
+        if name == "llama_chat_format":
+            return importlib.import_module(".llama_chat_format", __name__)
+        if name == "AsyncLlama":
+            return importlib.import_module("._async", __name__).AsyncLlama
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,14 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from .. import llama_cpp as raw
-from .._chat.defaults import guess_chat_format_from_gguf_metadata, handlers_for
 from .._engine.engine import Engine
 from .._engine.options import checked_seed
 from .._errors import ArgumentTypeError
 from .._native import loading, log
 from .._native.context import Context
-from .._native.process import return_free_memory
-from ..llama_multimodal import MTMDChatHandler
+from .._native.process import dismiss_threads, return_free_memory
 from ..llama_tokenizer import BaseLlamaTokenizer, LlamaTokenizer
 from . import fork
 from .drafting import check_draft_model
@@ -27,6 +25,7 @@ if TYPE_CHECKING:
     from ..llama import Llama
     from ..llama_cache import BaseLlamaCache
     from ..llama_chat_format import LlamaChatCompletionHandler
+    from ..llama_multimodal import MTMDChatHandler
     from ..llama_speculative import LlamaDraftModel
 
     StrPath = str | os.PathLike[str]
@@ -132,6 +131,7 @@ class LlamaBase:
             self.tokenizer_ = tokenizer or LlamaTokenizer(cast("Llama", self))
             self._set_up_chat(options)
             self._set_up_drafts(options)
+            dismiss_threads()
         except BaseException:
             self.close()
             raise
@@ -160,6 +160,8 @@ class LlamaBase:
         log.logger.info("%s", (raw.llama_print_system_info() or b"").decode(errors="replace"))
 
     def _set_up_chat(self, options: Mapping[str, Any]) -> None:
+        from .._chat.defaults import guess_chat_format_from_gguf_metadata, handlers_for
+
         model, override = self._engine.model, options["chat_template"]
         if not isinstance(override, (str, type(None))):
             raise ArgumentTypeError(f"chat_template must be Jinja text, not {type(override).__name__}.")
@@ -177,6 +179,8 @@ class LlamaBase:
             self.chat_format = (guess or _DEFAULT_TEMPLATE) if _DEFAULT_TEMPLATE in self._chat_templates else "llama-2"
 
     def _load_projector(self, options: Mapping[str, Any]) -> MTMDChatHandler:
+        from ..llama_multimodal import MTMDChatHandler
+
         if options["chat_handler"] is not None:
             log.logger.warning("mmproj_path replaces the chat_handler that was passed beside it.")
         keywords = {name: options[name] for name in ("image_min_tokens", "image_max_tokens") if options[name]}

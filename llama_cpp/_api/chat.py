@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from .. import llama_chat_format
 from .._chat.responses import closing_stream, convert_completion_to_chat
 from .._errors import ArgumentTypeError, CancelledError
 from .choices import with_choices
@@ -104,12 +103,12 @@ class ChatCompletions(TextCompletions):
         )
 
     def _chat(self, **keywords: Any) -> Any:
+        from ..llama_chat_format import get_chat_completion_handler
+
         # Handlers written for llama-cpp-python know only its keywords, so newer ones go along only when set.
         keywords = {name: value for name, value in keywords.items() if value is not None or name not in _NEWER_KEYWORDS}
         name = self.chat_format or ""
-        handler = (
-            self.chat_handler or self._chat_handlers.get(name) or llama_chat_format.get_chat_completion_handler(name)
-        )
+        handler = self.chat_handler or self._chat_handlers.get(name) or get_chat_completion_handler(name)
         scope = self._engine.begin_call()
         with scope.entered():
             try:
