@@ -79,7 +79,7 @@ def compare_servers(rounds):
 def compare_imports(pythons):
     header("`import llama_cpp`", "ms")
     times = {name: [] for name in pythons}
-    for _ in range(16):
+    for _ in range(41):
         for name, python in pythons.items():
             times[name].append(1000 * float(subprocess.check_output([python, "-I", "-c", IMPORT_TIME])))
     for name, own in times.items():

@@ -19,7 +19,8 @@ before, during = descriptors(), []
 llm = Llama(sys.argv[1], mmproj_path=sys.argv[2], verbose=sys.argv[3] == "loud", n_threads=1,
             progress_callback=lambda _: during.append(descriptors()))
 picture = {"type": "image_url", "image_url": {"url": Image.new("RGB", (32, 32))}}
-llm.create_chat_completion([{"role": "user", "content": [picture, {"type": "text", "text": "secret\\x1b[2J"}]}], max_tokens=2)
+text = {"type": "text", "text": "secret\\x1b[2J"}
+llm.create_chat_completion([{"role": "user", "content": [picture, text]}], max_tokens=2)
 llm.close()
 assert during and all(seen == before for seen in during)
 """
