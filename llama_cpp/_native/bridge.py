@@ -59,7 +59,10 @@ def shim() -> ctypes.CDLL:
             "the package against that checkout with CMAKE_ARGS=-DLLAMA_CPP_SOURCE_DIR=..."
         )
     log.attach(library.shim_log_route)
+    library.shim_set_main_thread.argtypes, library.shim_set_main_thread.restype = [ctypes.c_uint64], None
+    library.shim_set_main_thread(threading.main_thread().ident)
     if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: library.shim_set_main_thread(threading.get_ident()))
         os.register_at_fork(before=Function("shim_dismiss_threads"))
     return library
 
@@ -101,8 +104,6 @@ def take_text(size: int) -> bytes:
 class Flag:
     """Set from any thread to stop the native calls that watch it."""
 
-    ARGTYPES = (ctypes.c_void_p, ctypes.c_bool)
-
     def __init__(self) -> None:
         self._cell = ctypes.c_int32()
 
@@ -115,6 +116,7 @@ class Flag:
     def clear(self) -> None:
         self._cell.value = 0
 
-    def watch(self) -> tuple[int, bool]:
-        """The two arguments of a `shim::Watch`."""
-        return ctypes.addressof(self._cell), threading.get_ident() == threading.main_thread().ident
+    @property
+    def address(self) -> int:
+        """The argument of a `shim::Watch`."""
+        return ctypes.addressof(self._cell)

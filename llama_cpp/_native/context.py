@@ -20,9 +20,9 @@ Floats = npt.NDArray[np.single]
 Ids = npt.NDArray[np.intc]
 WHOLE_CONTEXT = -1
 
-_create = Function("shim_context_create", c_void_p, c_void_p, c_void_p, *Flag.ARGTYPES)
+_create = Function("shim_context_create", c_void_p, c_void_p, c_void_p, c_void_p)
 _create_batch = Function("shim_batch_create", c_void_p, c_void_p)
-_decode = Function("shim_decode", c_void_p, c_void_p, c_char_p, c_void_p, c_int32, *Flag.ARGTYPES)
+_decode = Function("shim_decode", c_void_p, c_void_p, c_char_p, c_void_p, c_int32, c_void_p)
 _copy_logits = Function("shim_copy_logits", c_void_p, c_int32, c_int32, c_int64, c_void_p)
 _copy_embeddings = Function("shim_copy_embeddings", c_void_p, c_bool, c_int32, c_int64, c_void_p)
 _use_adapters = Function("shim_use_adapters", c_void_p, c_void_p, c_int64, c_void_p)
@@ -83,7 +83,7 @@ class Context:
                 self._batch = Handle.create(
                     "batch", _create_batch, self.handle, free=raw.llama_batch_ext_free, parent=self.handle
                 )
-            _decode(self.handle, self._batch, tokens, layout.buffer_info()[0], len(spans), *self.cancel.watch())
+            _decode(self.handle, self._batch, tokens, layout.buffer_info()[0], len(spans), self.cancel.address)
 
     def logits(self, first: int, count: int) -> Floats:
         rows = np.empty((count, self.model.n_vocab), np.single)

@@ -15,13 +15,13 @@ from .handle import Handle
 from .process import start_backend
 from .rehearsal import rehearse_adapter
 
-_load = Function("shim_model_load", c_void_p, c_char_p, c_void_p, *Flag.ARGTYPES)
+_load = Function("shim_model_load", c_void_p, c_char_p, c_void_p, c_void_p)
 _learned_positions = Function("shim_model_learned_positions", c_void_p)
 _rank_scores = Function("shim_model_rank_scores", c_void_p)
 _tokenize = Function("shim_tokenize", c_void_p, c_char_p, c_int64, c_void_p, c_int32, c_bool, c_bool)
 _pieces = Function("shim_pieces", c_void_p, c_void_p, c_int64, c_bool)
 _end_tokens = Function("shim_end_tokens", c_void_p)
-_load_lora = Function("shim_lora_load", c_void_p, c_void_p, c_char_p, *Flag.ARGTYPES)
+_load_lora = Function("shim_lora_load", c_void_p, c_void_p, c_char_p, c_void_p)
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 
@@ -32,7 +32,7 @@ def load_watched(load: Callable[..., object], flag: Flag) -> Callable[..., None]
     def run(*arguments: object) -> None:
         while True:
             try:
-                load(*arguments, *flag.watch())
+                load(*arguments, flag.address)
                 return
             except Interrupted:
                 if flag:

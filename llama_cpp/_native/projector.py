@@ -24,13 +24,13 @@ from .model import Model, load_watched
 from .params import whole_number
 from .rehearsal import file_identity, rehearse_projector
 
-_load = Function("shim_projector_load", c_void_p, c_char_p, c_int64, c_void_p, c_void_p, *Flag.ARGTYPES)
+_load = Function("shim_projector_load", c_void_p, c_char_p, c_int64, c_void_p, c_void_p, c_void_p)
 _from_rgb = Function("shim_bitmap_from_rgb", c_void_p, c_uint32, c_uint32, c_char_p)
 _from_samples = Function("shim_bitmap_from_samples", c_void_p, c_void_p, c_int64)
 _set_id = Function("shim_bitmap_set_id", c_void_p, c_char_p)
 _create_chunks = Function("shim_chunks_create", c_void_p, c_void_p, c_void_p, c_int64, c_bool)
-_encode = Function("shim_chunk_encode", c_void_p, c_void_p, c_void_p, c_int64, *Flag.ARGTYPES)
-_decode = Function("shim_chunk_decode", c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32, *Flag.ARGTYPES)
+_encode = Function("shim_chunk_encode", c_void_p, c_void_p, c_void_p, c_int64, c_void_p)
+_decode = Function("shim_chunk_decode", c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32, c_void_p)
 
 # One type for all sizes: ctypes makes a new, cyclic one for each length, and `cast` makes a cycle too.
 _AnyBytes = ctypes.c_char * (sys.maxsize // 2)
@@ -104,17 +104,17 @@ class MediaChunk:
         try:
             with projector.handle.lock, self._owner.lock:
                 self._owner.check_open()
-                _encode(projector.handle, self._address, address_of(rows), rows.size, *cancel.watch())
+                _encode(projector.handle, self._address, address_of(rows), rows.size, cancel.address)
         except OutOfMemoryError:
             projector.close()  # ggml would use the buffer that it did not get; the next request loads a new one
             raise
         return rows
 
     def decode(self, context: Context, rows: Floats, sequence: int, position: int) -> None:
-        projector, watch = self.projector.handle, context.cancel.watch()
+        projector, watch = self.projector.handle, context.cancel.address
         with context.handle.lock, projector.lock, self._owner.lock:
             self._owner.check_open()
-            _decode(projector, context.handle, self._address, address_of(rows), sequence, position, *watch)
+            _decode(projector, context.handle, self._address, address_of(rows), sequence, position, watch)
 
 
 class Projector:

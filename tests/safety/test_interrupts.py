@@ -121,7 +121,7 @@ def test_ctrl_c_is_not_lost_in_the_log_callback_of_a_load():
     logging.getLogger("llama-cpp-python").addHandler(Presser())
     with load_everything():
         total = len(lines)
-    for target in range(1, total + 1, 5):  # noqa: B007
+    for target in [*range(1, total, 5), *range(total - 25, total + 1)]:  # noqa: B007
         with pytest.raises(KeyboardInterrupt):
             load_everything()
         same(alive(), {})

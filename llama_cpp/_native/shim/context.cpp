@@ -39,9 +39,9 @@ void copy_row(float * out, const float * row, size_t width) {
 }  // namespace
 
 SHIM_API int64_t shim_context_create(llama_context ** out, llama_model * model, const llama_context_params * given,
-                                     const int32_t * flag, bool on_main_thread) {
+                                     const int32_t * flag) {
     return shim::guarded([&] {
-        shim::Watch watch(flag, on_main_thread);
+        shim::Watch watch(flag);
         llama_context_params params = *given;
         if (!params.abort_callback) {
             // The CPU backend polls this on the thread that called it.
@@ -58,7 +58,7 @@ SHIM_API int64_t shim_batch_create(llama_batch_ext ** out, llama_context * conte
 }
 
 SHIM_API int64_t shim_decode(llama_context * context, llama_batch_ext * batch, const llama_token * tokens,
-                             const Span * spans, int32_t n_spans, const int32_t * flag, bool on_main_thread) {
+                             const Span * spans, int32_t n_spans, const int32_t * flag) {
     return shim::guarded([&] {
         uint32_t n_tokens = 0;
         for (int32_t i = 0; i < n_spans; i++) {
@@ -67,7 +67,7 @@ SHIM_API int64_t shim_decode(llama_context * context, llama_batch_ext * batch, c
         require(llama_get_causal_attn(context) || n_tokens <= llama_n_ubatch(context), shim::invalid_argument,
                 "This model reads its input in one pass, and the input is longer than n_ubatch. Raise n_ubatch.");
         fill(batch, tokens, spans, n_spans);
-        shim::Watch watch(flag, on_main_thread);
+        shim::Watch watch(flag);
         const shim::ExpectedFailure when_full;
         const int32_t result = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch);
         require(result != 1, shim::no_room, "The context is full.");

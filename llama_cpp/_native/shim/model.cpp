@@ -46,9 +46,9 @@ void check_adapter(const llama_adapter_lora & adapter, const llama_model & model
 }  // namespace
 
 SHIM_API int64_t shim_model_load(llama_model ** out, const char * path, const llama_model_params * given,
-                                 const int32_t * flag, bool on_main_thread) {
+                                 const int32_t * flag) {
     return shim::guarded([&] {
-        shim::Watch watch(flag, on_main_thread);
+        shim::Watch watch(flag);
         llama_model_params params = *given;
         params.progress_callback_user_data = const_cast<llama_model_params *>(given);
         params.progress_callback = [](float progress, void * data) {
@@ -125,9 +125,9 @@ SHIM_API int64_t shim_end_tokens(const llama_model * model) {
 }
 
 SHIM_API int64_t shim_lora_load(llama_adapter_lora ** out, llama_model * model, const char * path,
-                                const int32_t * flag, bool on_main_thread) {
+                                const int32_t * flag) {
     return shim::guarded([&] {
-        shim::Watch watch(flag, on_main_thread);
+        shim::Watch watch(flag);
         if (!(*out = llama_adapter_lora_init(model, path))) {
             shim::Watch::fail();
         }

@@ -37,9 +37,9 @@ void check_room(size_t size, bool use_gpu) {
 }  // namespace
 
 SHIM_API int64_t shim_projector_load(mtmd_context ** out, const char * path, int64_t size, const llama_model * model,
-                                     const mtmd_context_params * given, const int32_t * flag, bool on_main_thread) {
+                                     const mtmd_context_params * given, const int32_t * flag) {
     return shim::guarded([&] {
-        shim::Watch watch(flag, on_main_thread);
+        shim::Watch watch(flag);
         mtmd_context_params params = *given;
         params.progress_callback = [](float, void *) { return !shim::Watch::fired(); };
         params.cb_eval = keep_encoding;
@@ -86,9 +86,9 @@ SHIM_API int64_t shim_chunks_create(mtmd_input_chunks ** out, const mtmd_context
 }
 
 SHIM_API int64_t shim_chunk_encode(mtmd_context * projector, const mtmd_input_chunk * chunk, float * out,
-                                   int64_t n_floats, const int32_t * flag, bool on_main_thread) {
+                                   int64_t n_floats, const int32_t * flag) {
     return shim::guarded([&] {
-        shim::Watch watch(flag, on_main_thread);
+        shim::Watch watch(flag);
         // A stopped encoder reports success over unfinished output.
         if (mtmd_encode_chunk(projector, chunk) != 0 || shim::Watch::fired()) {
             shim::Watch::fail();
@@ -98,13 +98,12 @@ SHIM_API int64_t shim_chunk_encode(mtmd_context * projector, const mtmd_input_ch
 }
 
 SHIM_API int64_t shim_chunk_decode(mtmd_context * projector, llama_context * context, const mtmd_input_chunk * chunk,
-                                   float * embeddings, llama_seq_id sequence, llama_pos position, const int32_t * flag,
-                                   bool on_main_thread) {
+                                   float * embeddings, llama_seq_id sequence, llama_pos position, const int32_t * flag) {
     return shim::guarded([&] {
         // Non-causal attention aborts on a batch that is larger than n_ubatch.
         const bool at_once = mtmd_decode_use_non_causal(projector, chunk);
         const int32_t slice = at_once ? llama_n_ubatch(context) : llama_n_batch(context);
-        shim::Watch watch(flag, on_main_thread);
+        shim::Watch watch(flag);
         const shim::ExpectedFailure when_full;
         llama_pos end;
         const int32_t result = mtmd_helper_decode_image_chunk(projector, context, chunk, embeddings, position, sequence,

@@ -52,8 +52,20 @@ Status record_failure(Status status, const char * message) noexcept;
 // Keeps `text` for bridge.take_text() on this thread, and returns its length.
 int64_t return_text(std::string text);
 
+// On Python's main thread, holds Ctrl-C back and raises it again at the end, so that no log callback swallows it.
+class SignalHold {
+  public:
+    SignalHold();
+    ~SignalHold();
+    SignalHold(const SignalHold &) = delete;
+
+  private:
+    bool is_outermost;
+};
+
 // The body of every exported function: its result (0 if it has none), or a Status if it throws.
 template <class Body> int64_t guarded(Body && body) {
+    const SignalHold hold;
     forget_logged_errors();
     try {
         if constexpr (std::is_void_v<decltype(body())>) {
@@ -71,11 +83,10 @@ template <class Body> int64_t guarded(Body && body) {
     }
 }
 
-// While one lives, its thread's native work stops when `*flag` is set or, on the main thread, at Ctrl-C.
-// The signal is held back and raised again by the destructor, so no Python callback can swallow it.
+// While one lives, its thread's native work stops when `*flag` is set or Ctrl-C is being held back.
 class Watch {
   public:
-    Watch(const volatile int32_t * flag, bool on_main_thread);
+    explicit Watch(const volatile int32_t * flag);
     ~Watch();
     Watch(const Watch &) = delete;
 
@@ -86,9 +97,7 @@ class Watch {
     [[noreturn]] static void fail();
 
   private:
-    const volatile int32_t * flag;
-    bool holds_signal = false;
-    Watch * outer;
+    const volatile int32_t * outer_flag;
 };
 
 }  // namespace shim

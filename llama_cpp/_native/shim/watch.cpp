@@ -3,9 +3,17 @@
 #include <atomic>
 #include <csignal>
 
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <pthread.h>
+#endif
+
 namespace {
 
-thread_local shim::Watch * current_watch;
+thread_local const volatile int32_t * watched_flag;
+thread_local bool holds_signal;
+std::atomic<uint64_t> main_thread;
 std::atomic<bool> signal_seen;
 
 void note_signal(int) {
@@ -14,6 +22,10 @@ void note_signal(int) {
 
 #ifdef _WIN32
 void (*python_handler)(int);
+
+uint64_t this_thread() {
+    return GetCurrentThreadId();
+}
 
 bool take_signal() {
     python_handler = std::signal(SIGINT, note_signal);
@@ -29,6 +41,10 @@ void return_signal() {
 }
 #else
 struct sigaction python_handler;
+
+uint64_t this_thread() {
+    return uint64_t(pthread_self());
+}
 
 bool take_signal() {
     sigaction(SIGINT, nullptr, &python_handler);
@@ -48,14 +64,18 @@ void return_signal() {
 
 }  // namespace
 
-shim::Watch::Watch(const volatile int32_t * flag, bool on_main_thread) : flag(flag), outer(current_watch) {
-    holds_signal = on_main_thread && !outer && take_signal();
-    current_watch = this;
+// `ident` is what Python's threading module calls the thread.
+SHIM_API void shim_set_main_thread(uint64_t ident) {
+    main_thread = ident;
 }
 
-shim::Watch::~Watch() {
-    current_watch = outer;
-    if (holds_signal) {
+shim::SignalHold::SignalHold() : is_outermost(!holds_signal && this_thread() == main_thread && take_signal()) {
+    holds_signal |= is_outermost;
+}
+
+shim::SignalHold::~SignalHold() {
+    if (is_outermost) {
+        holds_signal = false;
         return_signal();
         if (signal_seen.exchange(false)) {
             std::raise(SIGINT);
@@ -63,9 +83,16 @@ shim::Watch::~Watch() {
     }
 }
 
+shim::Watch::Watch(const volatile int32_t * flag) : outer_flag(watched_flag) {
+    watched_flag = flag;
+}
+
+shim::Watch::~Watch() {
+    watched_flag = outer_flag;
+}
+
 bool shim::Watch::fired() {
-    const Watch * watch = current_watch;
-    return watch && (*watch->flag || (watch->holds_signal && signal_seen));
+    return watched_flag && (*watched_flag || (holds_signal && signal_seen));
 }
 
 void shim::Watch::fail() {
