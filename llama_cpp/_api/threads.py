@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -28,7 +29,9 @@ class _Worker:
         self._loop = asyncio.get_running_loop()
         self._call: Callable[[], Any] | None = call
         self._scope = scope
-        self._messages: asyncio.Queue[_Message] = asyncio.Queue()
+        # Not an asyncio.Queue, whose cancelled `get` leaves strings in the method cache.
+        self._messages: deque[_Message] = deque()
+        self._arrived = asyncio.Event()
         self._finished = asyncio.Event()
         self.permits: SimpleQueue[None] = SimpleQueue()
         self._dropped = False
@@ -36,13 +39,15 @@ class _Worker:
 
     async def receive(self) -> _Message:
         try:
-            last = [await self._messages.get()]
+            while not self._messages:
+                self._arrived.clear()
+                await self._arrived.wait()
         except asyncio.CancelledError:
             await self.stop()
             raise
-        if last[0].kind == "error":
-            raise last.pop().value  # popped, or this frame and the exception would keep each other alive
-        return last[0]
+        if self._messages[0].kind == "error":
+            raise self._messages.popleft().value  # in no variable, or frame and exception would keep each other alive
+        return self._messages.popleft()
 
     def drop(self) -> None:
         self._dropped = True
@@ -52,9 +57,12 @@ class _Worker:
     async def stop(self) -> None:
         self.drop()
         await self._finished.wait()
-        while not self._messages.empty():
-            self._messages.get_nowait()
-        self._messages.put_nowait(_Message("end"))  # for another task that is waiting for a chunk
+        self._messages.clear()
+        self._deliver(_Message("end"))  # for another task that is waiting for a chunk
+
+    def _deliver(self, message: _Message) -> None:
+        self._messages.append(message)
+        self._arrived.set()
 
     def _run(self) -> None:
         try:
@@ -80,7 +88,7 @@ class _Worker:
 
     def _send(self, message: _Message) -> None:
         if not self._dropped:
-            self._on_loop(self._messages.put_nowait, message)
+            self._on_loop(self._deliver, message)
 
     def _on_loop(self, callback: Callable[..., None], *arguments: Any) -> None:
         try:
