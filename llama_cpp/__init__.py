@@ -12,7 +12,6 @@ from ._native.handle import live_handles as live_handles
 from ._utils import suppress_stdout_stderr as suppress_stdout_stderr
 from .llama import *  # noqa: F403
 from .llama_cpp import *  # noqa: F403
-from .llama_embedding import LlamaEmbedding as LlamaEmbedding
 from .llama_types import *  # noqa: F403
 
 __version__ = "0.3.90"
@@ -20,13 +19,16 @@ __version__ = "0.3.90"
 if TYPE_CHECKING:
     from . import llama_chat_format as llama_chat_format
     from ._async import AsyncLlama as AsyncLlama
+    from ._media.fetch_error import MediaFetchError as MediaFetchError
+    from .llama_embedding import LlamaEmbedding as LlamaEmbedding
 else:
-    # These two are slow to import, and wait for first use.
-    __all__ = [*(name for name in dir() if not name.startswith("_")), "AsyncLlama", "llama_chat_format"]
+    # These are slow to import, and wait for first use.
+    _HOMES = {"AsyncLlama": "._async", "LlamaEmbedding": ".llama_embedding", "MediaFetchError": "._media.fetch_error"}
+    __all__ = [*(name for name in dir() if not name.startswith("_")), *_HOMES, "llama_chat_format"]
 
     def __getattr__(name: str) -> object:
         if name == "llama_chat_format":
             return importlib.import_module(".llama_chat_format", __name__)
-        if name == "AsyncLlama":
-            return importlib.import_module("._async", __name__).AsyncLlama
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name], __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

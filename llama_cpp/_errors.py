@@ -1,7 +1,6 @@
 """The error tree. Each class also derives from the builtin that llama-cpp-python raises in its place."""
 
 from json import JSONDecodeError
-from urllib.error import URLError
 
 from PIL import UnidentifiedImageError
 
@@ -20,7 +19,6 @@ __all__ = [
     "InvalidTokenError",
     "LlamaError",
     "MediaError",
-    "MediaFetchError",
     "MediaLimitError",
     "ModelLoadError",
     "NoLogitsError",
@@ -69,17 +67,6 @@ class MediaError(InvalidArgumentError):
 
 class ImageDecodeError(MediaError, UnidentifiedImageError):
     """The bytes are not a picture that Pillow can decode."""
-
-
-class MediaFetchError(MediaError, URLError):
-    """A media file or URL cannot be read."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        self.reason = message
-
-    def __str__(self) -> str:
-        return str(self.reason)
 
 
 class MediaLimitError(MediaError):

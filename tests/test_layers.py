@@ -83,6 +83,6 @@ def test_only_the_bottom_touches_ctypes():
     assert users <= ADAPTERS | RAW | PUBLIC_RAW | {"_native"}
 
 
-@pytest.mark.parametrize("module", ["jinja2", "PIL.Image", "asyncio", "urllib.request", "huggingface_hub", "tqdm"])
+@pytest.mark.parametrize("module", ["jinja2", "PIL.Image", "asyncio", "urllib.error", "huggingface_hub", "tqdm"])
 def test_heavy_imports_wait_for_first_use(module):
     assert run_python("import sys, llama_cpp; print(sys.argv[1] in sys.modules)", module).stdout.strip() == "False"

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._errors import MediaFetchError
+from .fetch_error import MediaFetchError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 

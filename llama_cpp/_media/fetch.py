@@ -12,10 +12,11 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from .._errors import MediaError, MediaFetchError
+from .._errors import MediaError
 from .._limits import limits
 from .access import current_access
 from .bounds import check_file_size, deadline, read_bounded
+from .fetch_error import MediaFetchError
 
 
 class _Dialer:

@@ -7,9 +7,10 @@ import stat
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from .._errors import MediaError, MediaFetchError
+from .._errors import MediaError
 from .access import current_access
 from .bounds import check_file_size, read_bounded
+from .fetch_error import MediaFetchError
 
 _BYTES = (bytes, bytearray, memoryview)
 _URL = re.compile(r"\s*(data:|file:|[a-z][a-z0-9+.-]+://)", re.IGNORECASE)

@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
-from llama_cpp._errors import MediaFetchError
+from llama_cpp import MediaFetchError
 from llama_cpp._media.access import MediaAccess, is_public
 from llama_cpp._media.sources import read_source
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 from PIL import UnidentifiedImageError
 
-from llama_cpp._errors import ClosedError, MediaError, MediaFetchError, MediaLimitError
+from llama_cpp import ClosedError, MediaError, MediaFetchError, MediaLimitError
 from llama_cpp._media.access import MediaAccess
 from tests.support import models
 from tests.support.process import run_python

@@ -9,8 +9,8 @@ from urllib.parse import quote
 import psutil
 import pytest
 
+from llama_cpp import CancelledError, MediaFetchError, MediaLimitError
 from llama_cpp._engine.scope import Scope
-from llama_cpp._errors import CancelledError, MediaFetchError, MediaLimitError
 from llama_cpp._media.sources import read_source
 
 from .loopback import serving

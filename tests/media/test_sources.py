@@ -7,7 +7,7 @@ from urllib.parse import quote, quote_from_bytes
 
 import pytest
 
-from llama_cpp._errors import MediaError, MediaFetchError, MediaLimitError
+from llama_cpp import MediaError, MediaFetchError, MediaLimitError
 from llama_cpp._media.sources import describe, read_source
 
 SPELLINGS = {
