@@ -117,7 +117,7 @@ class _Completion:
             token = job.first_token(tokens)
             if self._options.echo:
                 yield self._echo()
-            while token is not None and not job.scope.cancelled:
+            while token is not None and (job.gathers or not job.scope.cancelled):
                 if token in job.engine.model.end_tokens:
                     self._finish = "stop"
                     break

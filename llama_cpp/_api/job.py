@@ -24,6 +24,14 @@ class Job:
     report: Report = field(default_factory=Report)
     taken: bool = False
     prompt_has_owner: bool = False
+    # Whether tokens come in portions. After an abort the engine then hands over the last one, and ends by itself.
+    gathers: bool = False
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether nobody needs each token at once: not a reader, and not the search for a stop string."""
+        model = self.engine.model
+        return not self.options.stream and set(self.options.stop) <= {model.token_text(model.eos)}
 
     def first_token(self, tokens: Iterator[int]) -> int | None:
         """Start `tokens`, offering this job to the `generate` that runs inside it."""

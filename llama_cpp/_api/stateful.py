@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 # With several sequences, a completion keeps its place in the batch while its consumer is this many tokens behind.
 _LOOKAHEAD = 32
+_PORTION = 16
 
 
 class Stateful(LlamaBase):
@@ -192,7 +193,9 @@ class Stateful(LlamaBase):
             if job:
                 job.prompt_has_owner = prompt is job.prompt
                 request.report, request.ends_at = job.report, request.n + job.max_tokens
-                request.lookahead = _LOOKAHEAD if engine.n_parallel > 1 else 0
+                if engine.n_parallel > 1:
+                    job.gathers = job.can_wait
+                    request.lookahead, request.portion = _LOOKAHEAD, _PORTION if job.gathers else 1
             request.picker = Picker(engine.model, sampling, logits_processor, stopping_criteria, n_top)
             request.drafter = drafter_for(engine, self._draft_source(), scope)
 

@@ -184,8 +184,8 @@ class Engine:
         self.check_callable()
         request.thread = threading.get_ident()
         try:
-            request.wanted = True
-            while not request.output and not request.ended:
+            request.wanted = not request.output
+            while request.wanted and not request.served:
                 request.standing_by = True
                 if self._try_locked(request):
                     request.has_team = True
@@ -196,7 +196,8 @@ class Engine:
                 self.check_open()
         finally:
             request.paused_at, request.wanted = time.monotonic(), False
-        if request.scope.cancelled:
+        # After an abort, tokens that were only being gathered still belong to the text so far.
+        if request.scope.cancelled and not (request.portion > 1 and request.output):
             self.check_open()
             request.report.finish = "abort"
         elif request.output:
@@ -235,7 +236,7 @@ class Engine:
                     pass
             caller = None
         for request in self.scheduler.requests():
-            if request.standing_by and request.wanted and not request.output:
+            if request.standing_by and request.wanted and not request.served:
                 request.wake()
                 break
         return progressed

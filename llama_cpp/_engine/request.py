@@ -50,6 +50,8 @@ class Request:
         self.ends_at: int | None = None
         # How many tokens may be made before the consumer asks for them.
         self.lookahead = 0
+        # How many to gather before waking the consumer. Each wake-up may hand the next step to another thread.
+        self.portion = 1
         self.on_sequence_zero = False
         self.keeps_adapters = False
         # `eval` on an embedding context leaves embeddings for the raw API to read.
@@ -74,6 +76,10 @@ class Request:
     @property
     def ended(self) -> bool:
         return self.report.finish is not None or self.scope.cancelled
+
+    @property
+    def served(self) -> bool:
+        return len(self.output) >= self.portion or self.ended
 
     @property
     def active(self) -> bool:

@@ -61,7 +61,7 @@ class Runner:
         for request in tuple(scheduler.running):
             if request is caller or not alone:
                 self._settle(request)
-        if caller.output or caller.ended:
+        if caller.served:
             return True
         for request in scheduler.running:
             if request.active:
@@ -134,7 +134,8 @@ class Runner:
             request.end("stop")
         elif request.lookahead and request.n == request.ends_at:
             request.end("length")
-        request.wake()
+        elif request.served:
+            request.wake()
 
     def _align(self, request: Request) -> None:
         """Leave nothing in memory beyond the sequence's cells, and at least one cell to evaluate."""

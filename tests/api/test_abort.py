@@ -29,10 +29,11 @@ def wait_until(condition):
         time.sleep(0.001)
 
 
-def test_abort_returns_the_text_so_far_and_spares_later_calls():
-    llm = load()
+@pytest.mark.parametrize(("n_parallel", "n_said"), [(1, 6), (2, 7)])
+def test_abort_returns_the_text_so_far_and_spares_later_calls(n_parallel, n_said):
+    llm = load(n_parallel=n_parallel)
     response = complete(llm, "abc", 100, logits_processor=at_length(10, llm.abort))
-    assert (text_of(response), finish(response)) == (say(load(), "abc", 6), "abort")
+    assert (text_of(response), finish(response)) == (say(load(), "abc", n_said), "abort")
     llm.abort()
     assert say(llm, "abc") == say(load(), "abc")
 
