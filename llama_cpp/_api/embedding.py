@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import llama_cpp as raw
 from .._engine import embeddings
-from .._errors import ArgumentTypeError, EngineError
+from .._errors import ArgumentTypeError
 from .._native.context import Floats
 from .._native.log import logger
 from .._native.params import whole_number
@@ -66,15 +66,11 @@ class Embeddings(LlamaBase):
     def rerank(self, query: str, documents: Sequence[str], top_n: int | None = None) -> list[dict[str, Any]]:
         """Each document's `index` and `relevance_score` for the query, best first."""
         count = None if top_n is None else whole_number("top_n", top_n, 0)
-        scores, _ = self._relevance(query, documents)
-        order = sorted(range(len(scores)), key=lambda index: -scores[index])
-        return [{"index": index, "relevance_score": scores[index]} for index in order[:count]]
+        return best_first(self._relevance(query, documents)[0], count)
 
     def _relevance(self, query: str, documents: Sequence[str]) -> tuple[list[float], int]:
         """The scores in input order, and the count of tokens read."""
-        embeddings.check_embeds(self._engine)
-        if self.pooling_type() != raw.LLAMA_POOLING_TYPE_RANK or not self._engine.model.n_rank_scores:
-            raise EngineError("rerank needs a reranking model, loaded with pooling_type=LLAMA_POOLING_TYPE_RANK.")
+        embeddings.check_reranks(self._engine)
         texts = [query, *documents] if isinstance(documents, Iterable) and not isinstance(documents, str) else [None]
         if not all(isinstance(text, str) for text in texts):
             raise ArgumentTypeError("rerank takes a query string and a list of document strings.")
@@ -107,6 +103,11 @@ class Embeddings(LlamaBase):
         elif isinstance(item, bytes) or not isinstance(item, Iterable):
             raise ArgumentTypeError(f"An input must be a str or a list of token ids, not {type(item).__name__}.")
         return self._engine.model.checked_tokens(item).tolist()
+
+
+def best_first(scores: Sequence[float], count: int | None) -> list[dict[str, Any]]:
+    order = sorted(range(len(scores)), key=lambda index: -scores[index])
+    return [{"index": index, "relevance_score": scores[index]} for index in order[:count]]
 
 
 def is_single(given: Any) -> bool:

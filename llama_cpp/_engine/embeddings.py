@@ -53,10 +53,15 @@ def check_embeds(engine: Engine) -> None:
     engine.check_callable()
     if not engine.context.params.embeddings:
         raise EngineError("Llama model must be created with embedding=True to call this method")
-    if engine.model.vocab_only:
-        raise EngineError("This model was loaded with vocab_only=True, so it can only tokenize.")
+    engine.check_has_weights()
     if engine.model.has_encoder and engine.context.has_memory:
         raise EngineError("Embeddings of encoder-decoder models are not supported. Convert the encoder alone.")
+
+
+def check_reranks(engine: Engine) -> None:
+    check_embeds(engine)
+    if engine.context.pooling_type != raw.LLAMA_POOLING_TYPE_RANK or not engine.model.n_rank_scores:
+        raise EngineError("rerank needs a reranking model, loaded with pooling_type=LLAMA_POOLING_TYPE_RANK.")
 
 
 def embed(engine: Engine, inputs: list[list[int]]) -> list[Floats]:

@@ -64,9 +64,12 @@ class Engine:
         if self._lock_owner == threading.get_ident():
             raise EngineError("A callback cannot run or change the model that is calling it. Use another instance.")
 
-    def check_generates(self) -> None:
+    def check_has_weights(self) -> None:
         if self.model.vocab_only:
             raise EngineError("This model was loaded with vocab_only=True, so it can only tokenize.")
+
+    def check_generates(self) -> None:
+        self.check_has_weights()
         if not (self.context.has_memory and self.context.is_causal) or self.model.has_encoder:
             raise EngineError("This is an embedding or encoder model, and cannot generate text. Use embed().")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import llama_cpp as raw
-from .._api.embedding import _unit_length
+from .._api.embedding import _unit_length, best_first
 from .._engine.callbacks import LogitsProcessorList, MinTokensLogitsProcessor
-from .._engine.embeddings import check_embeds
+from .._engine.embeddings import check_embeds, check_reranks
 from .._engine.engine import Engine
 from .._engine.options import RANDOM_SEED, is_random
 from .._errors import ClosedError, EngineError
@@ -92,13 +92,11 @@ def _as_asked(array: Floats, body: types.CreateEmbeddingRequest) -> Any:
 
 def rerank(body: types.RerankRequest, loaded: Loaded) -> Json:
     advice = "This model cannot rerank. Load a reranker, with embedding set to true and pooling_type to 4."
-    _require(_check_reranks, loaded, advice)
+    _require(check_reranks, loaded, advice)
     scores, n_tokens = loaded.llama._relevance(body.query, body.documents)
-    results = [
-        {"index": index, "relevance_score": scores[index]}
-        | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
-        for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
-    ]
+    results = best_first(scores, body.top_n)
+    if body.return_documents:
+        results = [result | {"document": {"text": body.documents[result["index"]]}} for result in results]
     usage = {"prompt_tokens": n_tokens, "total_tokens": n_tokens}
     return {"object": "list", "model": _shown_name(body.model, loaded), "results": results, "usage": usage}
 
@@ -118,12 +116,6 @@ def detokenize(body: types.DetokenizeInputRequest, loaded: Loaded) -> Json:
 
 def _shown_name(requested: str | None, loaded: Loaded) -> str:
     return loaded.name if requested is None else requested
-
-
-def _check_reranks(engine: Engine) -> None:
-    check_embeds(engine)
-    if engine.context.pooling_type != raw.LLAMA_POOLING_TYPE_RANK or not engine.model.n_rank_scores:
-        raise EngineError
 
 
 def _require(check: Callable[[Engine], None], loaded: Loaded, advice: str) -> None:
