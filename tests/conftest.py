@@ -1,6 +1,7 @@
 """Every test runs with the cycle collector off and must leave no native object alive."""
 
 import gc
+import signal
 from collections import Counter
 
 import pytest
@@ -8,6 +9,9 @@ import pytest
 import llama_cpp
 
 pytest.register_assert_rewrite("tests.support")
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests' child processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 FAILED = pytest.StashKey[bool]()
 
