@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
     Input = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 
+# The last tokens of a text's beginning may differ from those of the whole text.
+_TOKENS_NEAR_A_CUT = 256
+_USUAL_TOKEN_LENGTH = 8
+
 
 class Embeddings(LlamaBase):
     def embed(
@@ -39,7 +43,8 @@ class Embeddings(LlamaBase):
         """
         embeddings.check_embeds(self._engine)
         single = is_single(input)
-        inputs = embeddings.fit_inputs(self._engine, [self._tokens(item) for item in _as_batch(input)], truncate)
+        tokens = [self._tokens(item, truncate) for item in _as_batch(input)]
+        inputs = embeddings.fit_inputs(self._engine, tokens, truncate)
         arrays = embeddings.embed(self._engine, inputs)
         if normalize:
             arrays = [_unit_length(array) for array in arrays]
@@ -74,7 +79,7 @@ class Embeddings(LlamaBase):
         texts = [query, *documents] if isinstance(documents, Iterable) and not isinstance(documents, str) else [None]
         if not all(isinstance(text, str) for text in texts):
             raise ArgumentTypeError("rerank takes a query string and a list of document strings.")
-        query_tokens, *document_tokens = (self.tokenize(utf8(text or ""), add_bos=False) for text in texts)
+        query_tokens, *document_tokens = (self._leading_tokens(text or "", add_bos=False) for text in texts)
         layout, (limit, setting) = self._pair_layout(), embeddings.longest_input(self._engine)
         room = limit - sum(len(part) for part in layout if isinstance(part, list))
         if n_cut := sum(len(query_tokens) + len(tokens) > room for tokens in document_tokens):
@@ -97,9 +102,17 @@ class Embeddings(LlamaBase):
         separator = [model.sep] if model.adds_sep else []
         return [[model.bos] if model.adds_bos else [], "query", end + separator, "document", end]
 
-    def _tokens(self, item: Any) -> list[int]:
+    def _leading_tokens(self, text: str, add_bos: bool = True) -> list[int]:
+        """More tokens than one input may have, or all. Tokenizing cannot be interrupted, so a book is not read out."""
+        enough = embeddings.longest_input(self._engine)[0] + _TOKENS_NEAR_A_CUT
+        length = _USUAL_TOKEN_LENGTH * enough
+        while len(tokens := self.tokenize(utf8(text[:length]), add_bos)) < enough and length < len(text):
+            length *= 4
+        return tokens
+
+    def _tokens(self, item: Any, truncate: bool) -> list[int]:
         if isinstance(item, str):
-            item = self.tokenize(utf8(item))
+            item = self._leading_tokens(item) if truncate else self.tokenize(utf8(item))
         elif isinstance(item, bytes) or not isinstance(item, Iterable):
             raise ArgumentTypeError(f"An input must be a str or a list of token ids, not {type(item).__name__}.")
         return self._engine.model.checked_tokens(item).tolist()

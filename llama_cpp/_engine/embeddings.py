@@ -68,13 +68,15 @@ def embed(engine: Engine, inputs: list[list[int]]) -> list[Floats]:
     """For each input a vector or, without pooling, a row for each token."""
     scope = engine.begin_call()
     results: dict[int, Floats] = {}
-    for pack in _packs(engine, [len(tokens) for tokens in inputs]):
-        spans = [Span(seq, 0, np.array(inputs[i], np.intc), len(inputs[i])) for seq, i in enumerate(pack)]
-        rows = None
-        while rows is None:
-            rows = engine.exclusively(_evaluate, engine, spans, scope)
-        results.update(zip(pack, rows, strict=True))
-    dismiss_threads()
+    try:
+        for pack in _packs(engine, [len(tokens) for tokens in inputs]):
+            spans = [Span(seq, 0, np.array(inputs[i], np.intc), len(inputs[i])) for seq, i in enumerate(pack)]
+            rows = None
+            while rows is None:
+                rows = engine.exclusively(_evaluate, engine, spans, scope)
+            results.update(zip(pack, rows, strict=True))
+    finally:
+        dismiss_threads()
     return [results[index] for index in range(len(inputs))]
 
 

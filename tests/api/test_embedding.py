@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import llama_cpp
-from llama_cpp import ContextLengthError, EngineError, Llama
+from llama_cpp import ContextLengthError, EngineError, Llama, LlamaTokenizer
 from llama_cpp.llama_embedding import NORM_MODE_MAX_INT16, NORM_MODE_TAXICAB, LlamaEmbedding
 from tests.support import models
 from tests.support.llamas import letters, load, say
@@ -47,6 +47,21 @@ def test_an_over_long_text_keeps_its_separator_and_warns_once(caplog):
     assert vectors[0] == pytest.approx(llm.embed("cat " * 62), abs=1e-3)
     with pytest.raises(ContextLengthError, match="exceed batch size of 64"):
         llm.embed("cat " * 100, truncate=False)
+
+
+def test_only_the_start_of_a_huge_text_is_tokenized():
+    class Counting(LlamaTokenizer):
+        def tokenize(self, text, *options):
+            sizes.append(len(text))
+            return super().tokenize(text, *options)
+
+    sizes, start = [], " " * 10_000 + " ".join(DOCUMENTS * 30)
+    book = start + " and so on" * 100_000
+    embedder, reranker = minilm(), Llama(models.reranker(), embedding=True, verbose=False)
+    whole = embedder.embed(embedder.tokenize(start.encode())), reranker.rerank(PEOPLE, [start])
+    embedder.tokenizer_, reranker.tokenizer_ = Counting(embedder), Counting(reranker)
+    assert (embedder.embed(book), reranker.rerank(PEOPLE, [book])) == whole
+    assert len(start) < sum(sizes) < len(book) / 10
 
 
 def test_token_ids_are_taken_as_they_are():
