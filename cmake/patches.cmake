@@ -1,5 +1,5 @@
-# Our kernel in vendor/patches joins ggml's CPU backends. llama.cpp's files stay as they are: one call is renamed.
-# It leans on ggml's internal headers, so a user's own checkout is built without it.
+# Our kernels in vendor/patches join ggml's CPU backends. llama.cpp's files stay as they are: two calls are renamed.
+# They lean on ggml's internal headers, so a user's own checkout is built without them.
 if(NOT GGML_LLAMAFILE OR EXISTS "${LLAMA_CPP_SOURCE_DIR}/.git" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     return()
 endif()
@@ -8,8 +8,10 @@ set(ggml_source "${LLAMA_CPP_SOURCE_DIR}/ggml/src")
 get_directory_property(backends DIRECTORY "${ggml_source}" BUILDSYSTEM_TARGETS)
 list(FILTER backends INCLUDE REGEX "^ggml-cpu")
 list(FILTER backends EXCLUDE REGEX "-feats$")
+file(GLOB kernels CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/vendor/patches/*.cpp")
 foreach(backend IN LISTS backends)
-    target_sources(${backend} PRIVATE "${PROJECT_SOURCE_DIR}/vendor/patches/q8_0_matmul.cpp")
+    target_sources(${backend} PRIVATE ${kernels})
 endforeach()
 set_property(SOURCE "${ggml_source}/ggml-cpu/ggml-cpu.c" DIRECTORY "${ggml_source}"
-             APPEND PROPERTY COMPILE_DEFINITIONS llamafile_sgemm=patched_sgemm)
+             APPEND PROPERTY COMPILE_DEFINITIONS
+             llamafile_sgemm=patched_sgemm ggml_compute_forward_flash_attn_ext=patched_attention)

@@ -18,7 +18,7 @@ def python():
     requirement = f"{pin['package']}=={pin['version']} --hash=sha256:{pin['sha256']}"
     dependencies = [f"{name}=={version(name)}" for name in ("numpy", "jinja2", "typing-extensions")] + ["diskcache"]
     libraries = dict.fromkeys(["LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"], str(library_folder()))
-    libraries["LLAMA_CPP_STOCK_KERNELS"] = "1"  # without our kernel, they are the reference's own
+    libraries["LLAMA_CPP_STOCK_KERNELS"] = "1"  # without our kernels, they are the reference's own
 
     def fill(interpreter):
         pip_install(interpreter, *dependencies)
