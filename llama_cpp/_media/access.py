@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,8 @@ _NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
 _GLOBAL_UNICAST = ipaddress.IPv6Network("2000::/3")
 # `is_global` passes parts of these in some Python versions: protocol assignments, tunnels, documentation.
 _SPECIAL = [ipaddress.ip_network(n) for n in ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")]
+# Resolving a path takes quadratic time, and cannot be cancelled.
+_LONGEST_PATH = 4096
 
 
 def _parse(text: str) -> Address:
@@ -54,6 +57,8 @@ class MediaAccess:
         """The real path of a file under the root. The refusal is the same whether or not the file exists."""
         if self.root is None:
             raise MediaFetchError("local files are not allowed here; send a data URI instead")
+        if len(path) > _LONGEST_PATH:
+            raise MediaFetchError("it is too long for a path; base64 needs a prefix such as data:image/png;base64,")
         root = os.path.realpath(self.root)
         wanted = os.path.join(root, path)
         # Windows connects to a share merely to resolve its path, so another drive is refused unresolved.
@@ -69,11 +74,22 @@ class MediaAccess:
         return is_public(address) or any(_matches(entry, host, address) for entry in self.hosts)
 
 
-def _matches(entry: str, host: str, address: str) -> bool:
+def is_host_entry(entry: str) -> bool:
+    """Whether the text has a form that can match as one of `MediaAccess.hosts`."""
+    return bool(_network(entry) or re.fullmatch(r"\*|\w[\w.-]*", entry))
+
+
+def _network(entry: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
     try:
-        return _parse(address) in ipaddress.ip_network(entry.strip("[]"), strict=False)
+        return ipaddress.ip_network(entry.strip("[]"), strict=False)
     except ValueError:
-        return entry == "*" or entry.lower().rstrip(".") == host.lower().rstrip(".")
+        return None
+
+
+def _matches(entry: str, host: str, address: str) -> bool:
+    if network := _network(entry):
+        return _parse(address) in network
+    return entry == "*" or entry.lower().rstrip(".") == host.lower().rstrip(".")
 
 
 _current: ContextVar[MediaAccess | None] = ContextVar("media_access", default=None)

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import DirectoryPath, Field, field_validator, model_validator
+from pydantic import DirectoryPath, Field, StringConstraints, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from typing_extensions import Self
 
 from .. import llama_cpp as raw
+from .._media.access import is_host_entry
 from .._native.process import usable_cores
 
 __all__ = ["ConfigFileSettings", "ModelSettings", "ServerSettings", "Settings"]
@@ -16,6 +17,13 @@ class _Settings(BaseSettings):
     model_config = SettingsConfigDict(
         extra="forbid", protected_namespaces=(), use_attribute_docstrings=True, hide_input_in_errors=True
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _empty_is_unset(cls, value: Any, info: ValidationInfo) -> Any:
+        # Containers pass empty variables for unset ones. An empty key is refused instead: it must not open the server.
+        optional = info.field_name != "api_key" and cls.model_fields[str(info.field_name)].default is None
+        return None if optional and value == "" else value
 
 
 class ModelSettings(_Settings):
@@ -81,9 +89,9 @@ class ModelSettings(_Settings):
     """Force flash attention on or off. By default it is used where the device supports it."""
     offload_kqv: bool = True
     """Keep the KV cache on the GPU."""
-    type_k: int | str | None = None
+    type_k: int | str | None = Field(default=None, union_mode="left_to_right")
     """Type of the key cache, as a ggml number or a name such as q8_0."""
-    type_v: int | str | None = None
+    type_v: int | str | None = Field(default=None, union_mode="left_to_right")
     """Type of the value cache, likewise."""
     logits_all: bool = False
     """Keep the logits of every token. No route needs them."""
@@ -163,7 +171,7 @@ class ServerSettings(_Settings):
     """The certificate for TLS."""
     root_path: str = ""
     """The prefix under which a reverse proxy shows the server."""
-    api_key: str | None = Field(default=None, min_length=1)
+    api_key: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
     """The bearer token that every route but /health then demands."""
     interrupt_requests: bool = False
     """Let a new completion end the streams that are running."""
@@ -192,11 +200,12 @@ class ServerSettings(_Settings):
             return " ".join(entries).replace(",", " ").split()
         return hosts
 
-    @field_validator("media_root", mode="before")
+    @field_validator("media_hosts")
     @classmethod
-    def _no_empty_root(cls, root: Any) -> Any:
-        # As a path, an empty variable would open the working folder.
-        return None if root == "" else root
+    def _check_hosts(cls, hosts: list[str]) -> list[str]:
+        if wrong := [entry for entry in hosts if not is_host_entry(entry)]:
+            raise ValueError(f"{wrong[0]!r} is no name, address or network. Leave out schemes, ports and wildcards")
+        return hosts
 
 
 class Settings(ServerSettings, ModelSettings):
@@ -206,5 +215,6 @@ class Settings(ServerSettings, ModelSettings):
 class ConfigFileSettings(ServerSettings):
     """A server with any number of models."""
 
-    models: list[ModelSettings] = []
+    # Not decoded, because a variable called MODELS tends to name a folder.
+    models: Annotated[list[ModelSettings], NoDecode] = []
     """One is loaded at a time. The first answers to names that match none."""

@@ -90,6 +90,11 @@ def test_only_files_under_the_root_are_read(root):
         assert root.parent.name not in message + refusal("absent")
 
 
+def test_bare_base64_is_not_resolved_as_a_path(root):
+    with MediaAccess(root, ()).applied():
+        assert "data:image/png;base64," in refusal("/9j/4AAQ" * 1000)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="symlinks need a privilege")
 def test_symlinks_are_resolved(root):
     for name, target in {"in": "inside", "out": "../outside", "up": "..", "loop": "loop", "../alias": "root"}.items():
