@@ -10,10 +10,9 @@ from .._errors import LlamaError
 def main(argv: list[str] | None = None) -> None:
     """Serve until SIGTERM or Ctrl-C. `argv` holds the flags; by default they are the process's own."""
     try:
-        import uvicorn
-
         from ._assembly import build_app
         from ._config import settings_from
+        from ._serving import serve
         from .cli import _given, add_args_from_model
         from .settings import Settings
     except ModuleNotFoundError as error:
@@ -35,14 +34,7 @@ def main(argv: list[str] | None = None) -> None:
         app = build_app(settings, settings.models)
     except (LlamaError, ValueError, OSError) as error:
         sys.exit(str(error))
-    uvicorn.run(
-        app,
-        host=settings.host,
-        port=settings.port,
-        ssl_keyfile=settings.ssl_keyfile,
-        ssl_certfile=settings.ssl_certfile,
-        timeout_graceful_shutdown=settings.drain_timeout,
-    )
+    serve(app, settings)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ def build_app(settings: ServerSettings, models: Sequence[ModelSettings]) -> Fast
         lifespan=lifespan,
         exception_handlers={Failure: on_error, HTTPException: on_error},
     )
+    app.state._gate = gate
     add_routes(app, Service(settings, gate, metrics))
     app.add_middleware(Edge, settings=settings, metrics=metrics)
     # Outermost, since a browser's preflight carries no key.

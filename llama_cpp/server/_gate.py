@@ -78,7 +78,8 @@ class Gate:
         await self._unload()
 
     def _room_for(self, name: str) -> Loaded | None:
-        loaded = self._loaded
+        # A swap that is due has yet to take the model away.
+        loaded = None if self._swap else self._loaded
         return loaded if loaded and loaded.name == name and len(self._running) < loaded.llama.n_parallel else None
 
     def _advance(self) -> None:

@@ -167,6 +167,16 @@ def test_embeddings_of_texts_and_tokens_as_floats_and_base64(many):
     assert error_of(many.post(CHAT, model="minilm", messages=QUESTION))["code"] == "model_not_supported"
 
 
+@pytest.mark.parametrize(("path", "model"), [("/v1/embeddings", "minilm"), ("/v1/rerank", "reranker")])
+def test_hanging_up_stops_embedding_and_reranking(many, path, model):
+    many.post("/extras/tokenize", model=model, input="")
+    read, texts = many.metric("prompt_tokens_total"), ["word " * 500] * 200
+    with many.send(path, model=model, input=texts, query="a", documents=texts):
+        many.wait_for(running=1)
+    many.wait_for(running=0)
+    assert many.metric("prompt_tokens_total") == read  # work that ends is counted
+
+
 def test_a_model_without_pooling_gives_the_mean(many):
     texts = [str(7**power) for power in range(20)]
     with Llama(models.tiny(), embedding=True, **QUIET) as llm:
@@ -223,6 +233,15 @@ def test_by_default_no_file_and_no_private_host(folder):
         for url in (web.url, web.url.replace("127.0.0.1", "localhost")):
             assert "no public address" in error_of(look(server, f"{url}/file/a"))["message"]
         assert web.requests == []
+
+
+def test_a_prompt_in_the_verbose_log_cannot_pose_as_a_line_of_the_server():
+    model, mmproj = models.tiny_vision()
+    with serving(model=model, mmproj_path=mmproj, **QUIET | {"verbose": True}) as server:
+        content = [{"type": "image_url", "image_url": data_uri("red")}, {"type": "text", "text": "a\nINFO: forged"}]
+        assert server.post(CHAT, messages=[{"role": "user", "content": content}], max_tokens=1).status_code == 200
+        assert "1 generated" in server.log
+        assert not any(line.startswith("INFO: forged") for line in server.log.splitlines())
 
 
 def test_a_sound_reaches_the_model(many):

@@ -1,5 +1,6 @@
 """Taking turns, hanging up and shutting down."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -9,6 +10,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from llama_cpp.server._gate import Gate
+from llama_cpp.server._metrics import Metrics
+from llama_cpp.server.settings import ModelSettings
 from tests.media.loopback import serving as web_server
 from tests.server.conftest import ENDLESS, QUESTION, error_of
 from tests.support import models
@@ -141,8 +145,38 @@ def test_sigterm_drains_and_then_closes():
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 def test_the_drain_has_an_end():
-    with serving(model=models.tiny(), drain_timeout=0, **QUIET) as server, server.send(TEXT, **ENDLESS):
-        server.wait_for(running=1)
+    with serving(model=models.tiny(), n_parallel=2, drain_timeout=0, **QUIET) as server, ThreadPoolExecutor() as pool:
+        stream, plain = (pool.submit(server.post, TEXT, stream=stream, **ENDLESS) for stream in (True, False))
+        until(lambda: server.metric("first_token_seconds_count"))
+        server.wait_for(running=2)
+        queued = pool.submit(server.post, TEXT)
+        server.wait_for(running=2, queued=1)
         server.process.terminate()
+        assert [error_of(request.result(), 503)["code"] for request in (plain, queued)] == ["shutting_down"] * 2
+        assert stream.result().text.endswith(f"data: {plain.result().text}\n\n")
         assert server.process.wait(60) == -signal.SIGTERM
         assert "Application shutdown complete" in server.log
+        assert "Traceback" not in server.log
+
+
+def test_a_hang_up_as_a_swap_begins_lets_nobody_onto_the_model_that_is_closing():
+    """Both happen in one round of the event loop, which clients on sockets cannot arrange."""
+
+    async def scenario():
+        gate = Gate([ModelSettings(model=models.tiny(), model_alias=name, **QUIET) for name in "ab"], 8, Metrics())
+
+        async def ask(name):
+            async with gate.turn(name) as loaded:
+                await asyncio.sleep(0.05)
+                return loaded.llama("a", max_tokens=1)
+
+        try:
+            async with gate.turn("a"):
+                swapping, later = asyncio.create_task(ask("b")), asyncio.create_task(ask("a"))
+                await asyncio.sleep(0)
+                swapping.cancel()
+            return await later
+        finally:
+            await gate.close()
+
+    assert asyncio.run(scenario())["usage"]["completion_tokens"] == 1
