@@ -1,13 +1,14 @@
 """A request's body, read within limits and checked."""
 
 import codecs
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import Request
 
+from .._api.embedding import _as_batch
 from .._limits import limits
 from . import types
 from ._failures import HUNG_UP, Failure
@@ -22,8 +23,7 @@ async def read_body(request: Request, kind: type[Body], settings: ServerSettings
         # This parser refuses lone surrogates, and more than 200 levels of nesting.
         content = from_json(data.removeprefix(codecs.BOM_UTF8), cache_strings="keys")
     except ValueError as error:
-        reason = "is nested too deeply" if "recursion limit" in str(error) else f"is not valid JSON: {error}"
-        raise Failure(400, f"The request body {reason}.", "invalid_json") from None
+        raise Failure(400, f"The request body {_json_fault(str(error))}.", "invalid_json") from None
     if not isinstance(content, dict):
         raise Failure(400, "The request body must be a JSON object.", "invalid_json")
     try:
@@ -34,9 +34,12 @@ async def read_body(request: Request, kind: type[Body], settings: ServerSettings
     return body
 
 
-def as_inputs(given: Any) -> list[Any]:
-    """A list of texts or of token lists, from that or from a single one."""
-    return [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+def _json_fault(said: str) -> str:
+    if "recursion limit" in said:
+        return "is nested too deeply"
+    if "hex escape" in said:
+        return f"holds half a surrogate pair, as a text that was cut inside an emoji does: {said}"
+    return f"is not valid JSON: {said}"
 
 
 def _refusal(error: ValidationError) -> Failure:
@@ -51,7 +54,7 @@ def _check_answer_size(body: BaseModel, settings: ServerSettings) -> None:
     """A small body can ask for an answer that fills the memory."""
     if isinstance(body, (types.CreateEmbeddingRequest, types.RerankRequest)):
         field = "documents" if isinstance(body, types.RerankRequest) else "input"
-        if len(as_inputs(getattr(body, field))) > settings.max_inputs:
+        if len(_as_batch(getattr(body, field))) > settings.max_inputs:
             raise Failure(400, f"{field} has more than the server's max_inputs of {settings.max_inputs}.", param=field)
     elif isinstance(body, types._Generation):
         field = "logprobs" if isinstance(body, types.CreateCompletionRequest) else "top_logprobs"

@@ -53,6 +53,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def models() -> Response:
         return JsonResponse({"object": "list", "data": [{"id": name, **entry} for name in service.gate.models]})
 
+    @app.head("/health", include_in_schema=False)  # as `wget --spider` and uptime monitors ask
     @app.get("/health", tags=[_EXTRAS])
     async def health() -> Response:
         return JsonResponse({"status": "ok"})

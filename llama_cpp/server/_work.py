@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import llama_cpp as raw
-from .._api.embedding import _unit_length, best_first
+from .._api.embedding import _as_batch, _unit_length, best_first
 from .._engine.callbacks import LogitsProcessorList, MinTokensLogitsProcessor
 from .._engine.embeddings import check_embeds, check_reranks
 from .._engine.engine import Engine
@@ -14,7 +14,6 @@ from .._errors import ClosedError, EngineError
 from .._native.context import Floats
 from ..llama_grammar import LlamaGrammar
 from . import types
-from ._body import as_inputs
 from ._failures import Failure
 from ._gate import Loaded
 from ._reply import Json
@@ -25,7 +24,7 @@ _UNPOOLED_AT_ONCE = 16
 
 
 def complete(body: types.CreateCompletionRequest, loaded: Loaded) -> Any:
-    prompt, *more = as_inputs(body.prompt) or [""]
+    prompt, *more = _as_batch(body.prompt) or [""]
     if more:
         raise Failure(400, "A request takes one prompt. Send several requests; they are batched.", param="prompt")
     return loaded.llama.create_completion(**_keywords(body, loaded) | {"prompt": prompt})
@@ -35,9 +34,8 @@ def chat(body: types.CreateChatCompletionRequest, loaded: Loaded) -> Any:
     keywords = _keywords(body, loaded)
     keywords["reasoning_format"] = body.reasoning_format or loaded.settings.reasoning_format
     keywords["top_logprobs"] = body.top_logprobs or 0
-    # OpenAI's newer name for the system role, which few templates know.
-    if not any("developer" in template for template in loaded.llama._chat_templates.values()):
-        keywords["messages"] = [m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages]
+    # OpenAI's newer name for the system role. Many templates drop or refuse it, even some that use the word.
+    keywords["messages"] = [m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages]
     if body.reasoning_effort:
         variables = body.chat_template_kwargs or {}
         keywords["chat_template_kwargs"] = {"reasoning_effort": body.reasoning_effort, **variables}
@@ -72,7 +70,7 @@ def embed(body: types.CreateEmbeddingRequest, loaded: Loaded) -> Json:
         raise Failure(400, "This model is a reranker. Use /v1/rerank.", "model_not_supported", param="model")
     if body.dimensions and body.dimensions > llama.n_embd_out():
         raise Failure(400, f"This model's vectors have only {llama.n_embd_out()} dimensions.", param="dimensions")
-    inputs, vectors, n_tokens = as_inputs(body.input), [], 0
+    inputs, vectors, n_tokens = _as_batch(body.input), [], 0
     step = _UNPOOLED_AT_ONCE if llama.pooling_type() == raw.LLAMA_POOLING_TYPE_NONE else len(inputs) + 1
     for start in range(0, len(inputs), step):
         arrays, count = llama.embed(inputs[start : start + step], return_count=True, as_numpy=True)

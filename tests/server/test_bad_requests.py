@@ -33,7 +33,8 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:,x"}}
         ("/v1/embeddings", {"input": ["a"] * 2049}, None, "max_inputs"),
         ("/v1/rerank", {"query": "a", "documents": ["a"] * 2049}, None, "max_inputs"),
         (TEXT, {"n": 0}, None, "n must be"),
-        (TEXT, {"prompt": "\ud800"}, "invalid_json", "not valid JSON"),
+        (TEXT, {"prompt": "\ud83d"}, "invalid_json", "half a surrogate pair"),
+        (CHAT, {"messages": [{"role": "user", "content": "\ude00!"}]}, "invalid_json", "half a surrogate pair"),
         (CHAT, {"messages": [{"content": "a"}]}, None, 'messages[0] needs a string "role"'),
         (CHAT, {"messages": [{"role": "user", "content": [PICTURE]}]}, None, "mmproj_path"),
         (CHAT, {"tool_choice": "x" * 50_000}, None, "not found in tools"),
@@ -124,6 +125,7 @@ def test_the_key_covers_every_route_but_health(server):
             assert response.json()["detail"] == "Invalid API key"
     assert server.http.get("/docs", headers={"authorization": f"bearer {KEY}"}).status_code == 200
     assert server.http.get("/health", headers={"authorization": ""}).json() == {"status": "ok"}
+    assert server.http.head("/health", headers={"authorization": ""}).status_code == 200
 
 
 def test_a_browser_may_ask_first_without_the_key(server):

@@ -61,6 +61,16 @@ def test_flags_of_every_kind(monkeypatch):
     assert parsed(*flags.split(), *more.split()).model_dump(exclude_unset=True) == expected
 
 
+def test_variables_as_shells_and_containers_set_them(monkeypatch):
+    variables = {"MODEL": models.tiny(), "MODELS": "/srv/models", "API_KEY": "k\r\n", "TYPE_K": "8", "TYPE_V": "q8_0"}
+    for name, value in (variables | dict.fromkeys(["CLIP_MODEL_PATH", "DRAFT_MODEL", "FLASH_ATTN"], "")).items():
+        monkeypatch.setenv(name, value)
+    settings = settings_from(None, QUIET)
+    assert settings.api_key == "k"
+    with load(*settings.models) as llm:
+        assert (llm.context_params.type_k, llm.context_params.type_v, llm.draft_model) == (8, 8, None)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("name", "text"), [("c.json", JSON), ("c.YAML", YAML)])
 def test_a_config_file_as_windows_saves_it(tmp_path, name, text, encoding):
@@ -91,6 +101,7 @@ def test_flags_win_over_the_file_and_the_file_over_variables(tmp_path, monkeypat
         ("models: [{model: a}, {model: a}]", "Two models are called 'a'"),
         ("api_key: 98765\nmodels: [{model: a}]", "api_key: Input should be a valid string; put it in quotes"),
         ("api_key: ''\nmodels: [{model: a}]", "api_key: "),
+        ("api_key: ' '\nmodels: [{model: a}]", "api_key: "),
         ("models: a", "models: Input should be a valid list"),
         ("models: [", "line 1"),
         ("", "must hold a mapping"),
@@ -115,6 +126,7 @@ def test_a_wrong_config_file_is_explained(tmp_path, text, said):
         ("--rpc_servers no-port", "rpc_servers takes host:port"),
         ("--ssl_certfile absent.pem", "absent.pem does not exist"),
         ("--media_root absent", "media_root: "),
+        *((f"--media_hosts ::1 {entry}", repr(entry)) for entry in ("a.test:80", "http://a.test", "*.test", "::/200")),
     ],
 )
 def test_a_wrong_flag_stops_the_start(flags, said):
@@ -146,6 +158,19 @@ def test_cache_brings_one_sequence_and_is_used(tmp_path, monkeypatch, kind, expe
         assert (llm.n_parallel, type(llm.cache)) == (1, expected)
         usages = [llm(prompt, max_tokens=1)["usage"] for prompt in ("1" * 40, "2" * 40, "1" * 40)]
         assert usages[2]["prompt_tokens_details"]["cached_tokens"] == 40
+
+
+@pytest.mark.parametrize("template", ["Apertus-8B-Instruct", "Cohere2MoE", "openai-gpt-oss-120b"])
+def test_the_developer_role_reaches_templates_that_use_the_word_otherwise(template):
+    source = Path(models.template(template)).read_text(encoding="utf-8")
+    with TestClient(create_app(Settings(model=models.tiny(), chat_template=source, **QUIET))) as http:
+
+        def length(role):
+            messages = [{"role": role, "content": "Be brief."}, *QUESTION]
+            reply = http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
+            return reply.json()["usage"]["prompt_tokens"]
+
+        assert length("developer") == length("system")
 
 
 def test_the_format_of_a_tokenizer_config(tmp_path):
@@ -245,6 +270,7 @@ def test_tls_with_settings_from_the_environment(tmp_path):
         [*make.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, capture_output=True, check=True
     )
     variables = {"MODEL": models.tiny(), "SSL_KEYFILE": os.fspath(tmp_path / "key"), "PORT": "0"}
+    variables["WEB_CONCURRENCY"] = "2"  # hosting services set it, and uvicorn reads it
     trust = ssl.create_default_context(cafile=tmp_path / "cert")
     with serving(env=variables, verify=trust, ssl_certfile=tmp_path / "cert", port=65536, **QUIET) as server:
         assert server.url.startswith("https://")
