@@ -6,14 +6,15 @@ import threading
 from contextlib import closing, suppress
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import IcoImagePlugin, Image, ImageOps, UnidentifiedImageError
 
 from .._errors import ImageDecodeError, LlamaError, MediaLimitError
 from .._native.projector import Bitmap
 from .bounds import Budget, check_dimensions
 
-# Pillow gives these to Ghostscript or to Windows to run; IPTC can wrap them.
-_PROGRAMS = ("EPS", "IPTC", "WMF")
+# Pillow gives EPS to Ghostscript and WMF to Windows to run. The others can wrap a picture of any size.
+_REFUSED = ("EPS", "WMF", "BLP", "ICNS", "IPTC")
+_TRANSPARENT_COLOUR: dict[str, tuple[type, ...]] = {"1": (int,), "L": (int,), "P": (int, bytes), "RGB": (tuple,)}
 # A caller's image loads lazily from its one file, and may be in several parts or requests at once.
 _callers_images = threading.Lock()
 
@@ -21,9 +22,7 @@ _callers_images = threading.Lock()
 def decode_image(source: bytes | Image.Image, budget: Budget) -> Bitmap:
     try:
         with closing(_load(source, budget)) as image:
-            # A damaged EXIF block is no reason to refuse the pixels.
-            with suppress(OSError, ValueError, SyntaxError, TypeError, struct.error):
-                ImageOps.exif_transpose(image, in_place=True)
+            _turn_upright(image)
             size, pixels = image.size, _to_rgb(image).tobytes()
     except (LlamaError, MemoryError):
         raise
@@ -45,25 +44,41 @@ def _load(source: bytes | Image.Image, budget: Budget) -> Image.Image:
     budget.spend(image.width * image.height * 3)
     if image is source:
         with _callers_images:
+            if getattr(image, "tile", None) and getattr(image, "fp", True) is None:
+                raise ImageDecodeError("its file was closed before the pixels were read; call its load() before that")
             return image.copy()
     image.load()
     return image
 
 
 def _open(data: bytes) -> Image.Image:
+    # Pillow decodes an icon as it opens it, however large the picture inside.
+    with suppress(SyntaxError, IndexError, struct.error):
+        check_dimensions(*IcoImagePlugin.IcoFile(io.BytesIO(data)).frame(0).size)
     # The common formats first, which spares importing every plugin.
     for import_plugins in (Image.preinit, Image.init):
         import_plugins()
         with suppress(UnidentifiedImageError):
-            return Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name not in _PROGRAMS])
+            return Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name not in _REFUSED])
     if not data:
         raise ImageDecodeError("cannot identify image file: it is empty")
     raise ImageDecodeError(f"cannot identify image file: its {len(data)} bytes are cut short or in no known format")
 
 
+def _turn_upright(image: Image.Image) -> None:
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except MemoryError:
+        raise
+    except Exception:
+        pass  # A damaged EXIF block is no reason to refuse the pixels. Pillow turns them before it rewrites the block.
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _to_8_bits(image)
+    if not isinstance(image.info.get("transparency"), _TRANSPARENT_COLOUR.get(image.mode, ())):
+        image.info.pop("transparency", None)  # left over from the mode that a caller's image had before
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
@@ -81,6 +96,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
         # These modes have no fixed range: take the smallest usual one that holds the values.
         brightest = float(levels.max())
         white = next((usual for usual in (1.0, 255.0, 65535.0) if brightest <= usual), brightest)
+        if 0 < brightest < white / 8:  # a range of its own, as in a depth map or after a resize has overshot
+            white = brightest
     if isinstance(transparent := image.info.get("transparency"), int):
         levels[levels == transparent] = white
     levels *= 255 / white

@@ -58,6 +58,19 @@ def test_deep_grey_is_scaled_not_clipped(kind, dtype, white):
     assert pixels(encoded(image, kind))[0, :, 0].tolist() == [0, 51, 153, 255]
 
 
+@pytest.mark.parametrize(("dtype", "white"), [("<f4", 1), ("<f4", 6), ("<f4", 255), ("<i4", 255), ("<i4", 4095)])
+def test_grey_beyond_a_usual_range_does_not_turn_black(dtype, white):
+    # Bicubic resizing overshoots at the edge.
+    image = Image.fromarray(np.array([[0, 0, white, white]], dtype)).resize((16, 1))
+    row = pixels(image)[0, :, 0]
+    assert (row[0], row[-1] > 230) == (0, True)
+
+
+def test_a_transparent_colour_left_over_from_another_mode_is_passed_over():
+    with Image.open(io.BytesIO(encoded(Image.new("RGB", (1, 1), ORANGE), transparency=(1, 2, 3)))) as opened:
+        assert (pixels(opened.quantize()) == ORANGE).all()
+
+
 def test_transparency_is_flattened_on_white():
     assert pixels(encoded(Image.new("RGBA", (1, 1), (255, 0, 0, 128)))).tolist() == [[[255, 127, 127]]]
     for data in (
@@ -82,6 +95,22 @@ def test_exif_turns_the_picture_upright_once(kind):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_damaged_exif_is_passed_over():
     assert np.array_equal(pixels(encoded(noise(), exif=b"Exif\0\0nonsense")), noise())
+
+
+def test_a_tag_of_the_wrong_type_beside_the_orientation():
+    image = noise(size=(8, 4))
+    # The camera's make, which is text, as a float.
+    tags = struct.pack("<H HHIf HHII I", 2, 0x010F, 11, 1, 1.5, 0x0112, 3, 1, 6, 0)
+    assert np.array_equal(pixels(encoded(image, exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)), np.rot90(image, -1))
+
+
+def test_a_pil_image_whose_file_was_closed_unread(tmp_path):
+    noise().save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as unread, Image.open(tmp_path / "a.png") as read:
+        read.load()
+    assert np.array_equal(pixels(read), noise())
+    with pytest.raises(ImageDecodeError, match=r"closed.*load\(\)"):
+        pixels(unread)
 
 
 def test_an_animation_gives_its_first_frame():
@@ -141,6 +170,15 @@ def png_header(width, height):
 def test_refusal_from_the_header(size, limit):
     with pytest.raises(MediaLimitError, match=limit):
         pixels(png_header(*size))
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_small_icon_cannot_hide_a_large_picture():
+    inner = png_header(12000, 12000)
+    with pytest.raises(MediaLimitError, match="12000x12000"):
+        pixels(struct.pack("<3H 4B2H2I", 0, 1, 1, 16, 16, 0, 0, 1, 32, len(inner), 22) + inner)
+    with pytest.raises(ImageDecodeError, match="no known format"):
+        pixels(struct.pack(">4sI 4sI", b"icns", len(inner) + 16, b"ic07", len(inner) + 8) + inner)
 
 
 def test_the_limits_are_adjustable(limits):
