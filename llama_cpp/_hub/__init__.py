@@ -33,9 +33,16 @@ def resolve(
     """The local files of a model. Every pattern is checked before anything is downloaded."""
     if isinstance(additional_files, (str, bytes, os.PathLike)):
         raise ArgumentTypeError("additional_files must be a list of patterns, not a single one")
+    patterns = list(additional_files or ())
     repository = Repository(repo_id, revision, local_dir, cache_dir)
+    return repository.take(lambda: _model_files(repository, filename, mmproj_filename, patterns))
+
+
+def _model_files(
+    repository: Repository, filename: str | None, mmproj_filename: str | None, patterns: list[str]
+) -> ModelFiles:
     projector = [] if mmproj_filename is None else select(repository, mmproj_filename)
-    others = [name for pattern in additional_files or () for name in select(repository, pattern)]
+    others = [name for pattern in patterns for name in select(repository, pattern)]
     models = [name for name in repository.files if name not in projector and not is_projector(name)]
 
     if filename is None and not any(name.endswith(".gguf") for name in models) and checkpoint_files(repository.files):
@@ -46,21 +53,17 @@ def resolve(
     if projector:
         mmproj = repository.fetch(projector)[0]
     repository.fetch(others)
-    repository.remember()
     return ModelFiles(model, mmproj, {"n_ctx": _PROJECTOR_CONTEXT, **options} if mmproj else options)
 
 
 def download(
-    repo_id: str,
-    pattern: str | None,
-    *,
-    local_dir: Folder | None = None,
-    cache_dir: Folder | None = None,
-    revision: str | None = None,
+    repo_id: str, pattern: str | None, *, local_dir: Folder | None = None, cache_dir: Folder | None = None
 ) -> str:
     """The local path of the one file that matches `pattern`, or of the only projector if that is None."""
-    repository = Repository(repo_id, revision, local_dir, cache_dir)
-    top_level = [name for name in repository.files if "/" not in name]
-    paths = repository.fetch(select(repository, "*mmproj*.gguf" if pattern is None else pattern, preferred=top_level))
-    repository.remember()
-    return paths[0]
+    repository = Repository(repo_id, None, local_dir, cache_dir)
+
+    def get() -> list[str]:
+        top_level = [name for name in repository.files if "/" not in name]
+        return repository.fetch(select(repository, "*mmproj*.gguf" if pattern is None else pattern, top_level))
+
+    return repository.take(get)[0]

@@ -1,17 +1,23 @@
 """One commit of a Hub repository: what it holds, and its files on this disk."""
 
 import contextlib
+import gc
 import json
 import os
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import quote
 
 from .._errors import RepositoryError
 
 Folder = str | os.PathLike[str]
+_Listings = dict[str, list[str]]  # the files of each commit, the newest first
+_T = TypeVar("_T")
+
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class Repository:
@@ -38,7 +44,22 @@ class Repository:
 
         self.conversions = (self._local_dir or self._cached) / "gguf"
         self.outage: str | None = None  # why the Hub gave no listing
-        self.commit, self.files = self._list()
+        (self.commit, self.files), *self._older = self._list().items()
+
+    def take(self, get: Callable[[], _T]) -> _T:
+        """What `get` fetches. Without the Hub, that comes from the newest commit of which all of it is cached."""
+        try:
+            for older in self._older:
+                with contextlib.suppress(RepositoryError):
+                    return get()
+                self.commit, self.files = older
+            result = get()
+            self._remember()
+            return result
+        finally:
+            if self.outage is not None:
+                # After a failed connection, urllib3's cycles hold the caller's frame, and would hold its model too.
+                gc.collect()
 
     def fetch(self, names: Iterable[str], *, into_cache: bool = False) -> list[str]:
         from huggingface_hub import hf_hub_download
@@ -61,12 +82,12 @@ class Repository:
             paths.append(path)
         return paths
 
-    def remember(self) -> None:
-        """Keep the listing for a day without network. Call it last, so that it never names a half-fetched commit."""
+    def _remember(self) -> None:
+        """Keep the listing for a day without network. This comes last, so it never names a half-fetched commit."""
         if self.outage is not None:
             return
         with contextlib.suppress(OSError):  # A read-only cache is still of use.
-            _write(self._record, json.dumps({"commit": self.commit, "files": self.files}))
+            _write(self._record, json.dumps({self.commit: self.files} | self._recorded()))
             # The Hub's client writes no ref for a download by commit, and prunes snapshots that have none.
             if self._revision != self.commit and (self._cached / "snapshots" / self.commit).is_dir():
                 _write(self._ref, self.commit)
@@ -77,32 +98,39 @@ class Repository:
             f"Check the name, the network, HF_HUB_OFFLINE and, for a private model, HF_TOKEN. {self.outage}"
         )
 
-    def _list(self) -> tuple[str, list[str]]:
+    def _list(self) -> _Listings:
         from huggingface_hub import HfApi, constants
 
         try:
             info = HfApi().model_info(self.id, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except Exception as error:  # Its classes differ with the client's version and HTTP library.
             self.outage = f"{type(error).__name__}: {error}"
-            if listing := self._recall():
-                return listing
+            if listings := self._recall():
+                return listings
             raise self.not_cached("the files") from error
-        if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
+        if not _COMMIT.fullmatch(info.sha or ""):
             raise RepositoryError(f"The Hub named no commit for {self.id}, but {info.sha!r}. Check HF_ENDPOINT.")
         names = [sibling.rfilename for sibling in info.siblings or ()]
-        return str(info.sha), sorted(name for name in names if _stays_inside(name))
+        return {str(info.sha): sorted(name for name in names if _stays_inside(name))}
 
-    def _recall(self) -> tuple[str, list[str]] | None:
-        with contextlib.suppress(OSError, ValueError):
+    def _recorded(self) -> _Listings:
+        try:
             record = json.loads(self._record.read_text())
-            return record["commit"], record["files"]
+        except (OSError, ValueError):
+            return {}
+        return {commit: files for commit, files in record.items() if _COMMIT.fullmatch(commit)}
+
+    def _recall(self) -> _Listings:
+        listings = self._recorded()
         if self._local_dir is not None:
-            return None
+            return listings
         # Another program's downloads. Only GGUF files count: nothing says that a checkpoint is complete.
         commit = self._ref.read_text() if self._ref.is_file() else self._revision
         snapshot = self._cached / "snapshots" / commit
         files = sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf"))
-        return (commit, files) if files else None
+        if files:
+            listings.setdefault(commit, files)
+        return listings
 
 
 def _stays_inside(name: str) -> bool:

@@ -173,6 +173,23 @@ def test_an_update_that_was_not_fetched_does_not_spoil_offline_use(hub):
     assert resolve(REPO, "*Q4*") == result
 
 
+def test_offline_each_file_is_found_at_the_last_commit_that_has_it(hub, place):
+    old = resolve(REPO, "*Q4*", **place)
+    resolve(REPO, "*Q8*", **place)
+    hub.publish(REPO, files(NAMES, "new"))
+    new = resolve(REPO, "*Q8*", **place)
+    hub.stop()
+    assert (resolve(REPO, "*Q4*", **place), resolve(REPO, "*Q8*", **place)) == (old, new)
+
+
+def test_offline_a_later_download_of_the_hub_client_is_found(hub):
+    ours = resolve(REPO, "*Q8*")
+    hub.publish(REPO, files(NAMES, "new"))
+    theirs = hf_hub_download(REPO, "model-Q4.gguf")
+    hub.stop()
+    assert (resolve(REPO, "*Q4*").model, resolve(REPO, "*Q8*")) == (theirs, ours)
+
+
 def test_offline_a_shared_folder_gives_no_file_of_another_repository(hub, tmp_path):
     resolve(REPO, "*Q4*", local_dir=tmp_path)
     hub.stop()

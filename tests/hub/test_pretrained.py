@@ -1,6 +1,7 @@
 """From a repository to an answer."""
 
 import json
+import weakref
 from pathlib import Path
 
 import gguf
@@ -38,6 +39,17 @@ def test_a_gguf_pair_answers_as_from_disk_and_keywords_win(hub):
     ):
         assert fetched.n_ctx() == 256
         assert ask(fetched, picture, "What?") == ask(local, picture, "What?")
+
+
+def test_without_network_a_model_still_goes_with_the_function_that_loaded_it(hub):
+    def use():
+        llm = Llama.from_pretrained(REPO, n_threads=1, verbose=False)
+        return weakref.ref(llm)
+
+    hub.publish(REPO, {"tiny.gguf": Path(models.tiny()).read_bytes()})
+    use()
+    hub.stop()
+    assert use()() is None
 
 
 def test_a_converted_vision_model_sees(smolvlm_files, hub, tmp_path):
