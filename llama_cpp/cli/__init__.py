@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from .. import __version__
@@ -48,10 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = _COMMANDS[parser.parse_args(words[:1]).command]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    if "--verbose" not in words and not sys.warnoptions:
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # They name no picture, and the pixels are used anyway.
     try:
         return command(words[1:])
     except KeyboardInterrupt:
-        return 130
+        # Python then ends by the signal. After an exit status, a shell would go on with its loop.
+        sys.excepthook = lambda *_: None
+        raise
     except BrokenPipeError:
         # The reader has left, as `head` does. Python's last flush must not complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -25,7 +25,7 @@ def run(argv: list[str]) -> int:
     _model.add_model_options(parser)
     add = parser.add_argument
     add("folder", metavar="FOLDER", type=Path)
-    add("-o", "--output", metavar="FILE", type=Path, help="append here, and skip the pictures that it has")
+    add("-o", "--output", metavar="FILE", default="-", help="append here, and skip the pictures that it has")
     add("--prompt", metavar="TEXT", default="Describe this picture in one sentence.", help="(%(default)s)")
     add("--n-parallel", metavar="N", type=_model.positive, default=4, help="pictures in one batch (%(default)s)")
     _model.add_generation_options(parser, max_tokens=128, temperature=0)
@@ -34,16 +34,15 @@ def run(argv: list[str]) -> int:
     names = sorted(_pictures_below(arguments.folder))
     if not names:
         raise InvalidArgumentError(f"{arguments.folder} has no file that ends in {' '.join(_SUFFIXES)}")
-    done = _resume(arguments.output) if arguments.output else set()
+    output = None if arguments.output == "-" else Path(arguments.output)
+    done = _resume(output) if output else set()
     waiting = [name for name in names if name not in done]
     if not waiting:
         return 0
     files = _model.find(arguments)
     _model.require_sight(files)
     with (
-        open(arguments.output, "a", encoding="ascii")
-        if arguments.output
-        else contextlib.nullcontext(sys.stdout) as out,
+        output.open("a", encoding="ascii") if output else contextlib.nullcontext(sys.stdout) as out,
         _model.load(files, arguments, n_parallel=arguments.n_parallel) as llm,
     ):
         n_failed = _caption(llm, waiting, len(names), arguments, out)

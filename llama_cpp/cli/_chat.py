@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import os
+import re
+import shlex
 import sys
 from argparse import Namespace
 from typing import Any
@@ -16,7 +18,9 @@ _HINT = "/image FILE attaches a picture, /clear starts over, Ctrl-C stops a repl
 
 
 def run(argv: list[str]) -> int:
-    parser = Parser("llama-cpp chat", description=f"Answer PROMPT, or without one each line of input. {_HINT}")
+    parser = Parser(
+        "llama-cpp chat", description=f"Answer PROMPT, or without one each line of input. On a terminal, {_HINT}"
+    )
     _model.add_model_options(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="what to ask; - reads it from the input")
     parser.add_argument("--image", metavar="FILE", action="append", default=[], help="a path or URL; may be repeated")
@@ -47,16 +51,19 @@ class _Conversation:
     def say(self, text: str) -> None:
         """Print the reply as it comes. A turn that fails or is interrupted is forgotten, with its pictures."""
         question, self.pictures = _model.user_message(text, self.pictures), []
-        pieces = []
+        pieces, ending = [], None
         chunks = _model.ask(self._llm, [*self.messages, question], self._arguments, stream=True)
         try:
             for chunk in chunks:
                 pieces.append(chunk["choices"][0]["delta"].get("content") or "")
+                ending = chunk["choices"][0]["finish_reason"]
                 print(inert(pieces[-1]), end="", flush=True)
         finally:
             chunks.close()
             if pieces:
                 print()
+        if ending == "length" and self._arguments.max_tokens is None:
+            report("The context is full, so the reply was cut short. Raise --n-ctx.")
         self.messages += [question, {"role": "assistant", "content": "".join(pieces)}]
 
 
@@ -70,7 +77,9 @@ def _converse_on_terminal(conversation: _Conversation) -> None:
             if line == "/clear":
                 conversation.messages, conversation.pictures = [], []
             elif line.startswith("/image "):
-                conversation.pictures.append(os.path.expanduser(line.removeprefix("/image ").strip()))
+                conversation.pictures.append(_typed_path(line.removeprefix("/image ").strip()))
+            elif re.fullmatch("/[a-z?]+", line):
+                print(_HINT, file=sys.stderr)
             elif line:
                 conversation.say(line)
         except EOFError:
@@ -80,3 +89,11 @@ def _converse_on_terminal(conversation: _Conversation) -> None:
             print()
         except LlamaError as error:
             report(error)
+
+
+def _typed_path(text: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    spellings = [text, text.strip('"')]  # Windows quotes so, and its backslashes escape nothing
+    with contextlib.suppress(ValueError):
+        spellings += words if len(words := shlex.split(text)) == 1 else []
+    return next(filter(os.path.exists, map(os.path.expanduser, spellings)), text)

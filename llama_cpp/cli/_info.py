@@ -18,9 +18,10 @@ def run(argv: list[str]) -> int:
     _model.add_model_options(parser, optional=True)
     parser.add_argument("--template", action="store_true", help="print only the model's chat template, in full")
     arguments = parser.parse_args(argv)
+    for option in ("template", "filename", "mmproj"):
+        if getattr(arguments, option) and arguments.model is None:
+            parser.error(f"--{option} needs a MODEL")
     if arguments.template:
-        if arguments.model is None:
-            parser.error("--template needs a MODEL")
         print(inert(_template(arguments)))
         return 0
     of_model = [] if arguments.model is None else list(_model_facts(arguments))

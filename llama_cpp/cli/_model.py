@@ -5,7 +5,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
-from .._errors import InvalidArgumentError
+from .._errors import InvalidArgumentError, ModelLoadError
 from .._hub import ModelFiles, resolve
 from .._native import log
 from .._native.system import projector_inputs
@@ -51,9 +51,15 @@ def find(arguments: Namespace) -> ModelFiles:
         if arguments.filename is not None:
             raise InvalidArgumentError(f"--filename chooses within a repository, and {model} is a path.")
         return ModelFiles(model, mmproj, {})
-    if mmproj and os.path.isfile(mmproj):
-        return resolve(model, arguments.filename)._replace(mmproj=mmproj)
-    return resolve(model, arguments.filename, mmproj_filename=mmproj)
+    try:
+        if mmproj and os.path.isfile(mmproj):
+            return resolve(model, arguments.filename)._replace(mmproj=mmproj)
+        return resolve(model, arguments.filename, mmproj_filename=mmproj)
+    except ModelLoadError as error:
+        # The wording is llama-cpp-python's, and names no way out.
+        if arguments.filename is None and str(error).startswith(f"Multiple files found in {model} matching *.gguf\n"):
+            raise ModelLoadError(f"{error}. Choose one with --filename.") from None
+        raise
 
 
 def require_sight(files: ModelFiles) -> None:

@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+from PIL import Image
 
 from tests.cli.command import COMMAND, HOSTILE, QUICK, answer, is_inert, question, run, started
 from tests.support import models
@@ -26,10 +27,13 @@ def captions(text):
     return by_file
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_each_picture_gets_its_own_caption_and_a_broken_one_is_passed_over(folder):
     for name in ("broken.png", "notes.txt", "._red.png"):
         (folder / name).write_text("no picture")
-    result = run(*words(folder), status=1)
+    warned_of = b"Exif\0\0II*\0\x08\0\0\0\x05\0cut"
+    Image.new("RGB", (48, 48), "red").save(folder / "red.png", exif=warned_of)
+    result = run(*words(folder, "-o", "-"), status=1, cwd=folder)
     expected = {name: answer(*models.tiny_vision(), question("What?", folder / name))["content"] for name in NAMES}
     assert len(set(expected.values())) == len(NAMES)
     assert captions(result.stdout) == {name: text.strip() for name, text in expected.items()}
@@ -82,7 +86,7 @@ def test_an_interrupted_run_writes_only_whole_captions_and_resumes(folder, tmp_p
         while child.poll() is None and not (output.exists() and output.stat().st_size):
             time.sleep(0.005)
         child.send_signal(signal.SIGINT)
-        assert child.wait() == 130
+        assert child.wait() == -signal.SIGINT
     assert 0 < len(captions(output.read_text())) < 60
     run(*arguments)
     found = captions(output.read_text())

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -37,6 +38,10 @@ def test_piped_lines_are_one_conversation_and_a_dash_is_one_prompt():
     assert run("chat", models.tiny(), "-", *QUICK, input="one\ntwo").stdout == whole["content"] + "\n"
 
 
+def test_a_reply_that_the_context_cut_short_says_so():
+    assert "--n-ctx" in run("chat", models.tiny(), "hi", "--n-threads", 1, "--n-ctx", 256).stderr
+
+
 def test_a_repository_brings_its_model_and_projector(folder, tmp_path):
     model, mmproj = models.tiny_vision()
     hub = Hub()
@@ -52,6 +57,7 @@ def test_a_repository_brings_its_model_and_projector(folder, tmp_path):
         hub.stop()
     (line,) = ambiguous.stderr.splitlines()
     assert "a-Q4.gguf" in line
+    assert line.endswith("Choose one with --filename.")
     assert chosen.stdout == answer(model, mmproj, question("What?", folder / "red.png"))["content"] + "\n"
 
 
@@ -81,7 +87,7 @@ def test_a_reply_streams_and_ends_quietly(ending):
             child.send_signal(signal.SIGINT)
             child.stdout.read()
         child.stdout.close()
-        assert (child.stderr.read(), child.wait()) == (b"", 130 if ending == "interrupt" else 141)
+        assert (child.stderr.read(), child.wait()) == (b"", -signal.SIGINT if ending == "interrupt" else 141)
 
 
 class Terminal:
@@ -102,10 +108,10 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def on_terminal(*words):
+def on_terminal(*words, **options):
     screen, device = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
-    with open(screen, "rb"), started(*words, env=os.environ | {"TERM": "dumb"}, **streams) as child:
+    with open(screen, "rb"), started(*words, env=os.environ | {"TERM": "dumb"}, **streams, **options) as child:
         os.close(device)
         yield Terminal(screen, child)
 
@@ -120,12 +126,26 @@ def test_a_conversation_on_a_terminal_outlives_a_bad_turn(folder):
         terminal.type("/image missing.png")
         (complaint,) = terminal.type("lost")
         assert "missing.png" in complaint
+        for no_command in ("/help", "/image"):
+            assert "Ctrl-D" in terminal.type(no_command)[0]
         terminal.type(f"/image {folder / 'red.png'}")
         assert terminal.type("two") == [second["content"]]
         terminal.type("/clear")
         assert terminal.type("one") == [first["content"]]
         os.write(terminal.screen, b"\x04")
         assert terminal.child.wait() == 0
+
+
+@posix
+def test_a_picture_may_be_dropped_on_the_terminal(folder):
+    model, mmproj = models.tiny_vision()
+    picture = (folder / "red.png").rename(folder / "it's red.png")
+    expected = answer(model, mmproj, question("one", picture))["content"]
+    with on_terminal("chat", model, "--mmproj", mmproj, *QUICK, cwd=folder) as terminal:
+        for spelling in ("it's red.png", shlex.quote("it's red.png"), r"it\'s\ red.png "):
+            terminal.type(f"/image {spelling}")
+            assert terminal.type("one") == [expected]
+            terminal.type("/clear")
 
 
 @posix

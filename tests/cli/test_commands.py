@@ -73,6 +73,7 @@ def test_info_keeps_metadata_and_file_names_text(tmp_path):
         (["chat", "TINY", "--n-ctx", "256", "word " * 400], 1, "context"),
         (["caption", "TINY", "missing"], 1, "missing"),
         (["serve", "--model", f"{HOSTILE}\n.gguf"], 1, "does not exist"),
+        (["info", "--mmproj", "TINY"], 2, "needs a MODEL"),
         (["info", "TINY", "--mmproj", "TINY"], 1, "projector"),
     ],
 )
