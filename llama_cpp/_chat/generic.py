@@ -6,13 +6,12 @@ import secrets
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._engine.callbacks import StoppingCriteriaList
 from .._errors import ChatTemplateError
 from .._native.grammar import Grammar
 from .dialect import Dialect
 from .formatter import ChatFormatter, ChatFormatterResponse, StopAtTokens
 from .messages import RESULT_ROLES, Message, calls_of, text_of, to_json, with_text
-from .request import ChatRequest, arguments_gbnf, gbnf_of
+from .request import ChatRequest, arguments_gbnf
 from .thinking import Thinking
 from .turn import Turn, tokens_among
 
@@ -41,14 +40,10 @@ def turn_from(llama: Llama, result: ChatFormatterResponse, request: ChatRequest)
     """A turn that answers in words, or as `response_format` says."""
     turn = Turn(result.prompt, not result.added_special, result.stop)
     covered = {llama.token_eos()}  # it ends every completion anyway
-    criteria = [c for c in result.stopping_criteria or () if not (isinstance(c, StopAtTokens) and covered >= {*c.ids})]
-    if criteria:
-        theirs = request.completion.get("stopping_criteria") or ()
-        turn.options["stopping_criteria"] = StoppingCriteriaList(
-            [*criteria, *([theirs] if callable(theirs) else theirs)]
-        )
+    criteria = result.stopping_criteria or ()
+    turn.criteria = [c for c in criteria if not (isinstance(c, StopAtTokens) and covered >= {*c.ids})]
     if request.schema is not None:
-        turn.options["grammar"] = Grammar(gbnf_of(request.schema))
+        turn.options["grammar"] = request.answer_grammar()
     return turn
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from .._errors import ArgumentTypeError, InvalidArgumentError
 
@@ -11,6 +11,16 @@ Message = dict[str, Any]
 RESULT_ROLES = ("tool", "function", "ipython")
 # A part whose "text" stands for a picture or a sound. llama.cpp's chat code knows the same type.
 MEDIA_MARKER = "media_marker"
+# The keys under which a part holds media, which are also the types of such parts.
+MEDIA_KEYS: dict[str, Literal["image", "audio", "video"]] = {
+    "image_url": "image",
+    "image": "image",
+    "input_audio": "audio",
+    "audio_url": "audio",
+    "audio": "audio",
+    "video_url": "video",
+    "video": "video",
+}
 
 
 def as_dict(value: Any, where: str) -> dict[str, Any]:
@@ -40,6 +50,11 @@ def to_json(value: Any, where: str) -> str:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentTypeError(f"{where} cannot be written as JSON: {error}.") from None
+
+
+def as_json(value: Any, where: str) -> Any:
+    """A copy as a reader of its JSON sees it: with lists for tuples, and plain values for the members of enums."""
+    return json.loads(to_json(value, where))
 
 
 def utf8(text: str) -> bytes:
@@ -96,11 +111,14 @@ def _checked_function(given: Any, where: str) -> dict[str, Any]:
 
 def is_parts(content: Any) -> bool:
     """Tells a list of content parts from a list that a tool returned."""
-    return (
-        isinstance(content, list)
-        and bool(content)
-        and all(isinstance(part, Mapping) and str(part.get("type")) in part.keys() | {MEDIA_MARKER} for part in content)
-    )
+    return isinstance(content, list) and bool(content) and all(map(_is_part, content))
+
+
+def _is_part(item: Any) -> bool:
+    if not isinstance(item, Mapping):
+        return False
+    kind = str(item.get("type"))
+    return isinstance(item.get("text"), str) if is_text(item) else kind in MEDIA_KEYS and kind in item
 
 
 def parts_of(message: Message) -> list[dict[str, Any]] | None:

@@ -49,6 +49,10 @@ def before_marker(text: str, marker: str) -> str:
     return head
 
 
+def worth_parsing(parsed: str, unread: str) -> bool:
+    return len(unread) * _REPARSE_SHARE > len(parsed)
+
+
 def new_call_id() -> str:
     """Nine letters and digits, as Mistral's templates accept no other kind."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
@@ -95,7 +99,7 @@ class Reader:
                 ending = choice["finish_reason"]
                 unread += choice["text"]
                 logprobs.append(choice["logprobs"])
-                if ending or len(unread) * _REPARSE_SHARE > len(text):
+                if ending or worth_parsing(text, unread):
                     text, unread = text + unread, ""
                     for delta in self._deltas(self._read(text, final=bool(ending))):
                         yield chat_chunk(chunk, delta, chat_logprobs(*logprobs))
@@ -117,7 +121,7 @@ class Reader:
         return self._ids[-1]
 
     def _ending(self, finish_reason: str) -> str:
-        return call_ending(finish_reason) if self._sent.calls else finish_reason
+        return call_ending(finish_reason, self._sent.calls[-1].arguments) if self._sent.calls else finish_reason
 
     def _deltas(self, said: Said) -> list[Json]:
         """What is new in `said`. Nothing can be taken back, so a part that contradicts what was sent is left out."""

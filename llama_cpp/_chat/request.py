@@ -6,8 +6,8 @@ from typing import Any
 
 from .._engine.options import COMPLETION_OPTIONS
 from .._errors import ArgumentTypeError, InvalidArgumentError
-from .._native.grammar import JSON_GBNF, schema_to_gbnf
-from .messages import Message, as_dict, as_list, checked_messages, require_text, to_json
+from .._native.grammar import JSON_GBNF, Grammar, schema_to_gbnf
+from .messages import Message, as_dict, as_json, as_list, checked_messages, require_text, text_of
 
 Schema = dict[str, Any]
 
@@ -44,6 +44,11 @@ class ChatRequest:
     def watches_reasoning(self) -> bool:
         budget = self.completion.get("reasoning_budget")
         return self.split_reasoning or budget not in (None, -1)
+
+    def answer_grammar(self) -> Grammar:
+        """That of `response_format`. A prefill that opens the JSON is part of it."""
+        begun = text_of(self.messages[-1]).lstrip() if self.prefill else ""
+        return Grammar(gbnf_of(self.schema or {}), prefill=begun if begun.startswith(("{", "[")) else "")
 
     def without_tool_keywords(self) -> "ChatRequest":
         return replace(self, tool_keywords=dict.fromkeys(_TOOL_KEYWORDS))
@@ -99,7 +104,10 @@ def read_request(messages: Any, options: Mapping[str, Any]) -> ChatRequest:
 
 
 def stop_list(stop: Any) -> list[str]:
-    return [] if stop is None else [stop] if isinstance(stop, str) else as_list(stop, "stop")
+    stops = [] if stop is None else [stop] if isinstance(stop, str) else as_list(stop, "stop")
+    if not all(isinstance(text, str) for text in stops):
+        raise ArgumentTypeError("stop must be a str or a list of str.")
+    return stops
 
 
 def _flag(options: dict[str, Any], name: str, default: bool) -> bool:
@@ -128,8 +136,7 @@ def _functions(legacy: Any, tools: Any) -> list[dict[str, Any]]:
             require_text(function, "description", where)
         if "parameters" in function:
             function["parameters"] = as_dict(function["parameters"], f"The parameters of {where}")
-        to_json(function, where)
-        found[name] = function
+        found[name] = as_json(function, where)
     return list(found.values())
 
 
@@ -178,5 +185,9 @@ def gbnf_of(schema: Schema) -> str:
     return schema_to_gbnf(schema) if schema else JSON_GBNF
 
 
+def parameters_of(function: Mapping[str, Any]) -> Schema:
+    return {"type": "object", **(function.get("parameters") or {"properties": {}})}
+
+
 def arguments_gbnf(function: Mapping[str, Any]) -> str:
-    return schema_to_gbnf(function.get("parameters") or {"type": "object", "properties": {}})
+    return schema_to_gbnf(parameters_of(function))

@@ -1,5 +1,6 @@
 """Text completions, whole or in chunks, in the shapes of OpenAI's chat API."""
 
+import json
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -92,26 +93,32 @@ def convert_completion_to_chat_function(tool_name: str, completion_or_chunks: An
     function = {"name": tool_name, "arguments": choice["text"]}
     call = {"id": _forced_id(tool_name, completion_or_chunks), "type": "function", "function": dict(function)}
     message = {"content": None, "function_call": function, "tool_calls": [call]}
-    return chat_response(completion_or_chunks, message, call_ending(choice["finish_reason"]))
+    return chat_response(completion_or_chunks, message, call_ending(choice["finish_reason"], choice["text"]))
 
 
 def _forced_id(tool_name: str, completion: Json) -> str:
     return f"call__0_{tool_name}_{completion['id']}"
 
 
-def call_ending(finish_reason: str) -> str:
-    """The finish_reason of a reply with calls. One that was cut short says so, as its arguments may be broken."""
+def call_ending(finish_reason: str, last_arguments: str) -> str:
+    """The finish_reason of a reply with calls. One that was cut short keeps its own, as its arguments are broken."""
+    try:
+        json.loads(last_arguments)
+    except (ValueError, RecursionError):
+        return finish_reason
     return "tool_calls" if finish_reason == "stop" else finish_reason
 
 
 def _call_chunks(tool_name: str, chunks: Iterable[Json]) -> Generator[Json, None, None]:
     blank = dict.fromkeys(("role", "content", "function_call", "tool_calls"))
+    pieces = []
     with closing_stream(chunks):
         for number, chunk in enumerate(chunks):
             if not chunk["choices"]:
                 yield usage_chunk(chunk)
                 continue
             choice = chunk["choices"][0]
+            pieces.append(choice["text"])
             function, call_id = {"arguments": choice["text"]}, None
             if number == 0:
                 yield chat_chunk(chunk, {**blank, "role": "assistant"})
@@ -119,4 +126,4 @@ def _call_chunks(tool_name: str, chunks: Iterable[Json]) -> Generator[Json, None
             delta = {**blank, "function_call": dict(function), "tool_calls": [call_delta(0, function, call_id)]}
             yield chat_chunk(chunk, delta, chat_logprobs(choice["logprobs"]))
             if choice["finish_reason"]:
-                yield chat_chunk(chunk, dict(blank), None, call_ending(choice["finish_reason"]))
+                yield chat_chunk(chunk, dict(blank), None, call_ending(choice["finish_reason"], "".join(pieces)))

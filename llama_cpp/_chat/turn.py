@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
+from .._engine.callbacks import StoppingCriteriaList
+from .._engine.picker import callables
 from .._engine.prompt import Prompt
 from .._native.projector import Text
 from .literal import Masks
@@ -14,6 +17,7 @@ from .messages import utf8
 from .parsed import Parser, Reader
 from .request import ChatRequest, read_request, stop_list
 from .responses import convert_completion_to_chat, convert_completion_to_chat_function
+from .stops import WordStops, ends_turn
 
 if TYPE_CHECKING:
     from ..llama import Llama
@@ -32,6 +36,7 @@ class Turn:
     forced: str | None = None  # without a parser: the tool whose arguments the whole text is
     legacy: bool = False  # fill `function_call` even if the request did not ask in the old way
     release: Callable[[], None] = lambda: None  # frees what `parse` holds
+    criteria: list[Any] = field(default_factory=list)  # stopping criteria besides the caller's
 
 
 Planner = Callable[["Llama", ChatRequest], Turn]
@@ -52,11 +57,13 @@ def take_turn(
         kept = len(request.messages) - request.prefill
         request = replace(request, messages=[*map(masks.hide, request.messages[:kept]), *request.messages[kept:]])
     turn = plan(llama, request)
-    reader = turn.parse and Reader(turn.parse, request.legacy or turn.legacy, turn.release)
-    settings = {**request.completion, **turn.options, "stop": request.completion["stop"] + stop_list(turn.stop)}
-
     with ExitStack() as on_failure:
         on_failure.callback(turn.release)
+        settings = {**request.completion, **turn.options, "stop": _stops_that_cut(llama, request, turn)}
+        if turn.criteria:
+            theirs = callables("stopping_criteria", settings.get("stopping_criteria"))
+            settings["stopping_criteria"] = StoppingCriteriaList([*turn.criteria, *theirs])
+        reader = turn.parse and Reader(turn.parse, request.legacy or turn.legacy, turn.release)
         llama._engine.check_text_may_fit(len(turn.prompt))
         parts = masks.split(turn.prompt) if masks else [Text(utf8(turn.prompt), True)]
         prompt = encode(parts, turn.add_special) if encode else _tokenize(llama, parts, turn.add_special)
@@ -73,6 +80,19 @@ def take_turn(
     if turn.forced:
         return convert_completion_to_chat_function(turn.forced, result, stream)
     return convert_completion_to_chat(result, stream)
+
+
+def _stops_that_cut(llama: Llama, request: ChatRequest, turn: Turn) -> list[str]:
+    """The stops for create_completion. Those that must spare a call become the turn's criterion and parser instead."""
+    stops, own = request.completion["stop"], stop_list(turn.stop)
+    if not (request.callable and (turn.parse or turn.forced)):
+        return [*stops, *own]
+    in_words = [stop for stop in (*stops, *filterfalse(ends_turn, own)) if stop]
+    if in_words and turn.parse and request.choice == "auto":
+        model, shown = llama._engine.model, turn.shown
+        watcher = WordStops(in_words, turn.parse, lambda token: model.piece(token, token in shown))
+        turn.parse, turn.criteria = watcher.parse, [*turn.criteria, watcher]
+    return list(filter(ends_turn, own))
 
 
 def _tokenize(llama: Llama, parts: list[Text], add_special: bool) -> Prompt:

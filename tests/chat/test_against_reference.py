@@ -151,6 +151,8 @@ def test_prompts_of_the_function_calling_formats():
         ("functionary", {"messages": [user, CALL, RESULT], **legacy}),
     ]
     ours, theirs = on_both(chats, models.tiny(), cases)
+    for case in theirs[-2:]:
+        case["stop"].remove("user:")  # it would cut a call whose arguments hold that text
     assert [(case["prompt"], case["stop"]) for case in ours] == [(case["prompt"], case["stop"]) for case in theirs]
 
 

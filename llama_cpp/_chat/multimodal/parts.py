@@ -5,26 +5,16 @@ from typing import Any
 
 from ... import mtmd_cpp
 from ..._errors import ChatTemplateError, MediaError
-from ..._media.decode import Item, Kind, Pieces
+from ..._media.decode import Item, Pieces
 from ..._native.projector import Text
-from ..messages import Message, parts_of
-
-_KINDS: dict[str, Kind] = {
-    "image_url": "image",
-    "image": "image",
-    "input_audio": "audio",
-    "audio_url": "audio",
-    "audio": "audio",
-    "video_url": "video",
-    "video": "video",
-}
+from ..messages import MEDIA_KEYS, Message, parts_of
 
 
 def _keys(part: Any) -> list[str]:
     """The keys under which a part holds media. Rows of a data set carry unused ones as None."""
     if not isinstance(part, Mapping) or part.get("type") == "text":
         return []
-    return [key for key in _KINDS if part.get(key) is not None]
+    return [key for key in MEDIA_KEYS if part.get(key) is not None]
 
 
 def is_media(part: Any) -> bool:
@@ -35,10 +25,10 @@ def item_of(part: Any) -> Item | None:
     keys = _keys(part)
     if not keys:
         # A bare {"type": "image"} is a template's own business.
-        if isinstance(part, Mapping) and (name := str(part.get("type"))) in _KINDS and name != _KINDS[name]:
+        if isinstance(part, Mapping) and (name := str(part.get("type"))) in MEDIA_KEYS and name != MEDIA_KEYS[name]:
             raise MediaError(f'A part of type "{name}" needs its source under the key "{name}".')
         return None
-    if len({_KINDS[key] for key in keys}) > 1:
+    if len({MEDIA_KEYS[key] for key in keys}) > 1:
         raise MediaError(f"One part holds both {keys[0]} and {keys[-1]}; give each a part of its own.")
     source = part[keys[0]]
     if isinstance(source, Mapping):
@@ -48,7 +38,7 @@ def item_of(part: Any) -> Item | None:
             raise MediaError(f'"{keys[0]}" needs a "url", or base64 "data".')
         elif isinstance(source, str) and not source.startswith("data:"):
             source = f"data:;base64,{source}"
-    return Item(_KINDS[keys[0]], source)
+    return Item(MEDIA_KEYS[keys[0]], source)
 
 
 def find_items(messages: Sequence[Message]) -> Iterator[Item]:

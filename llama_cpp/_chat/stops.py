@@ -1,0 +1,57 @@
+"""Stop strings in a reply that may call tools: they end its words, and never a call."""
+
+import codecs
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .parsed import Parser, Said, before_marker, worth_parsing
+
+_TAG = re.compile(r"[<\[].+[>\]]\s*")
+
+
+def ends_turn(stop: str) -> bool:
+    """Tells a format's closing tag, which may follow a call, from a stop such as "User", which may occur in one."""
+    return bool(_TAG.fullmatch(stop))
+
+
+class WordStops:
+    """A stopping criterion, and the parser that cuts the reply where it stopped."""
+
+    def __init__(self, stops: Sequence[str], parse: Parser, spell: Callable[[int], bytes]) -> None:
+        self._stops, self._parse, self._spell = stops, parse, spell
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        self._n_prompt: int | None = None
+        self._tokens: list[int] = []
+        self._text = self._unread = ""
+
+    def __call__(self, ids: Any, _logits: Any) -> bool:
+        if self._n_prompt is None:
+            self._n_prompt = len(ids)
+        new = ids[self._n_prompt + len(self._tokens) :].tolist()
+        self._tokens += new
+        self._unread += self._decoder.decode(b"".join(map(self._spell, new)))
+        if not worth_parsing(self._text, self._unread):
+            return False
+        self._text, self._unread = self._text + self._unread, ""
+        return self._cut(self._parse(self._text, self._tokens, False), settled=False) is not None
+
+    def parse(self, text: str, tokens: Sequence[int], final: bool) -> Said:
+        said = self._parse(text, tokens, final)
+        cut = self._cut(said, settled=final and not said.calls)
+        if cut or final:
+            return cut or said
+        return Said(self._certain(said.content), self._certain(said.reasoning), said.calls)
+
+    def _cut(self, said: Said, settled: bool) -> Said | None:
+        """None if there is no stop. White space at the end may be the layout before a call, until that is `settled`."""
+        if (thoughts := self._before_stop(said.reasoning.strip())) is not None:
+            return Said(reasoning=thoughts)
+        words = self._before_stop(said.content if settled else said.content.rstrip())
+        return None if words is None else Said(words, said.reasoning)
+
+    def _before_stop(self, text: str) -> str | None:
+        return min((text.partition(stop)[0] for stop in self._stops if stop in text), key=len, default=None)
+
+    def _certain(self, text: str) -> str:
+        return min((before_marker(text, stop) for stop in self._stops), key=len)
