@@ -12,6 +12,7 @@ from .formatter import ChatFormatter, Jinja2ChatFormatter
 from .generic import complete_turn, formatted, generic_turn, turn_from
 from .messages import calls_of
 from .native import native_turn
+from .quirks import accepted_history
 from .request import ChatRequest
 from .turn import Encode, Turn, take_turn
 
@@ -31,6 +32,8 @@ def reply(
 
 
 def _plan(render: ChatFormatter, llama: Llama, request: ChatRequest) -> Turn:
+    if isinstance(render, Jinja2ChatFormatter):
+        request = replace(request, messages=accepted_history(render.template, request.messages))
     uses_tools = bool(request.functions) or any(map(calls_of, request.messages))
     if uses_tools or request.watches_reasoning:
         template = _template_of(llama, render, request)

@@ -155,6 +155,25 @@ def test_each_tool_choice_and_the_turn_after(llm, family):
     assert (answer["message"], answer["finish_reason"]) == ({"role": "assistant", "content": "Sunny."}, "stop")
 
 
+@those(lambda family: "mistral" in family.template.lower())
+def test_a_history_may_have_the_call_ids_of_another_provider(llm):
+    call = {"id": "call_1", "type": "function", "function": {"name": "get_weather", "arguments": CITY}}
+    history = with_results(QUESTION, {"message": {"role": "assistant", "tool_calls": [call]}})
+    ids = re.findall(r"\b[0-9a-f]{9}\b", prompt_of(llm, history, tools=TOOLS))
+    assert (len(ids), len(set(ids))) == (2, 1)
+
+
+@those(lambda family: family.thinking)
+def test_a_reply_with_its_thoughts_in_the_content_can_go_back(llm, family):
+    script = family.reply(family.words.format("Sunny."))
+    message = say(llm, script, tools=TOOLS, **family.options)["choices"][0]["message"]
+    for content in (message["content"], script):
+        for options in ({}, {"tools": TOOLS}):
+            prompt = prompt_of(llm, [*QUESTION, {**message, "content": content}, *QUESTION], **options)
+            assert "Sunny." in prompt
+            assert THOUGHT not in prompt
+
+
 def test_words_stay_words(llm, family):
     for tool_choice in ("auto", "none"):
         script = family.reply(family.words.format("It is 1 < 2 degrees.\n\nTake a coat."))
@@ -277,6 +296,13 @@ def test_a_stream_carries_usage_logprobs_and_arguments_in_pieces(llm):
     assert sum("tool_calls" in chunk["choices"][0]["delta"] for chunk in chunks) > 5
     streamed = [entry for chunk in chunks for entry in (chunk["choices"][0]["logprobs"] or {"content": []})["content"]]
     assert [e["token"] for e in streamed] == [e["token"] for e in plain["choices"][0]["logprobs"]["content"]]
+
+
+@those(lambda family: family is FAMILIES["qwen-2.5"])
+def test_each_of_n_streamed_choices_has_its_own_call(llm):
+    chunks = list(say(llm, HERMES, tools=TOOLS, n=2, stream=True))
+    choices = [gathered(chunk for chunk in chunks if chunk["choices"][0]["index"] == index) for index in range(2)]
+    assert list(map(calls, choices)) == [[ZURICH]] * 2
 
 
 @those(lambda family: family is FAMILIES["qwen-2.5"])
