@@ -1,16 +1,17 @@
 """Putting grammars together from pieces."""
 
 import re
+from collections.abc import Container
 
 # What is no rule's name (a string, a character class, a token, a count, a comment), or else a name.
 _LEXEME = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|<[^>]*>|\{[^}]*\}|#.*|([A-Za-z0-9-]+)')
 
 
-def embedded(grammar: str, name: str) -> str:
-    """The rules of `grammar`, renamed so that its root is `name` and the others meet no other grammar's."""
+def embedded(grammar: str, name: str, keep: Container[str] = ()) -> str:
+    """The rules of `grammar`, renamed so that its root is `name` and those not to `keep` meet no other grammar's."""
 
     def rename(match: re.Match[str]) -> str:
-        return match[0] if not match[1] else name if match[1] == "root" else f"{name}-x-{match[1]}"
+        return match[0] if not match[1] or match[1] in keep else name if match[1] == "root" else f"{name}-x-{match[1]}"
 
     return _LEXEME.sub(rename, grammar) + "\n"
 

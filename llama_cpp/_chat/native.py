@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 from .._errors import ChatTemplateError
 from .._native.chat import Applied, Template, template_for
 from .._native.grammar import Grammar
-from . import gbnf
+from . import gbnf, native_grammar
 from .formatter import Jinja2ChatFormatter
 from .generic import describe_tools, formatted, turn_from, with_instructions
+from .messages import as_json
 from .native_inputs import native_inputs
 from .parsed import Call, Parser, Said
-from .request import ChatRequest, arguments_gbnf, gbnf_of
+from .quirks import repaired_source
+from .request import ChatRequest, arguments_gbnf, gbnf_of, parameters_of
 from .thinking import Thinking
 from .turn import Turn, tokens_among
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 def native_turn(llama: Llama, formatter: Jinja2ChatFormatter, request: ChatRequest, uses_tools: bool) -> Turn | None:
     """None if the template has nothing to offer this request."""
-    template = template_for(llama._engine.model, formatter.template, formatter.bos_token)
+    template = template_for(llama._engine.model, repaired_source(formatter.template), formatter.bos_token)
     if template is None:
         return None
     if uses_tools and not template.writes_calls and not (request.callable and template.lists_tools):
@@ -66,9 +68,16 @@ def _plan(
                 raise
             applied = template.apply(native_inputs(formatter, request, choice, schema, strict=True))
         parsers.callback(applied.parser.close)
-        return applied
+        if schema:
+            return replace(applied, grammar=native_grammar.for_answer(applied.grammar, schema))
+        parameters = [parameters_of(function) for function in request.callable]
+        return (
+            replace(applied, grammar=native_grammar.for_calls(applied.grammar, parameters)) if parameters else applied
+        )
 
-    schema = None if request.schema is None or request.choice == "required" else request.schema or {"type": "object"}
+    schema = None
+    if request.schema is not None and request.choice != "required":
+        schema = as_json(request.schema or {"type": "object"}, "response_format")
     calls_or_json = bool(request.callable) and schema is not None
     thinks_before_json = schema is not None and request.watches_reasoning
     if request.callable:
@@ -88,7 +97,7 @@ def _plan(
         turn = usual if usual.prompt.endswith(applied.generation_prompt) else turn
     if not request.callable and not thinks_before_json:
         if schema is not None:
-            turn.options["grammar"] = Grammar(gbnf_of(request.schema or {}))
+            turn.options["grammar"] = request.answer_grammar()
         if not request.watches_reasoning or turn.options.get("grammar") or request.completion.get("grammar"):
             return turn
 

@@ -8,7 +8,7 @@ from .._schema.portable import for_converter, for_strict_templates
 from .formatter import Jinja2ChatFormatter
 from .messages import MEDIA_MARKER, Message, calls_of, is_text, parts_of, text_of, to_json, utf8
 from .parsed import new_call_id
-from .request import ChatRequest, Schema
+from .request import ChatRequest, Schema, parameters_of
 from .template import thinks_by_default
 
 # llama.cpp copies and prints JSON by recursion, and its Jinja gives up at this depth.
@@ -30,7 +30,7 @@ def native_inputs(
     if functions:
         variables["tools"] = [_tool(function, _shown(function, strict)) for function in functions]
     tools = [
-        _tool(function, for_converter(function.get("parameters", {}), f"tool{index}") if request.callable else {})
+        _tool(function, for_converter(parameters_of(function), f"tool{index}") if request.callable else {})
         for index, function in enumerate(functions)
     ]
     inputs = {
@@ -39,7 +39,7 @@ def native_inputs(
         "tool_choice": choice,
         "eos": formatter.eos_token,
         "parallel_tool_calls": request.parallel,
-        "schema": schema and (for_converter(schema, "answer") or {"type": "object"}),
+        "schema": schema and _answer(schema),
         "prefill": request.prefill,
         "add_generation_prompt": bool(variables.pop("add_generation_prompt", formatter.add_generation_prompt)),
         # llama.cpp always defines it, and Jinja2 leaves it to the template.
@@ -47,6 +47,12 @@ def native_inputs(
         "variables": variables,
     }
     return utf8(to_json(inputs, "The request"))
+
+
+def _answer(schema: Schema) -> Schema:
+    """Inside a choice, a value of any type gets a rule of its own, which `native_grammar` looks for."""
+    found = for_converter(schema, "answer")
+    return found if found.get("type") == "object" else {"anyOf": [found], "$defs": found.pop("$defs", {})}
 
 
 def _shown(function: dict[str, Any], strict: bool) -> Schema:

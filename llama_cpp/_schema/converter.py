@@ -9,7 +9,7 @@ import math
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import GrammarError, SchemaSyntaxError
@@ -29,19 +29,30 @@ from .algebra import (
 from .patterns import Pattern, character_except, one_character, repeat
 
 _COMMON = r"""
-sp ::= " "?
 comma ::= "," sp
 colon ::= ":" sp
 character ::= [^\x00-\x1F"\\] | [\\] (["/\\nrtbf] | "u" [0-9A-Fa-f]{4})
 digits ::= "0" | [1-9] [0-9]{0,15}
-string ::= ["] character* ["] sp
-integer ::= "-"? digits sp
-number ::= "-"? digits ("." [0-9]{1,16})? ([Ee] [+-]? digits)? sp
-boolean ::= ("false" | "true") sp
-null ::= "null" sp
-array ::= "[" sp (any (comma any)*)? "]" sp
-object ::= "{" sp (string colon any (comma string colon any)*)? "}" sp
+string ::= ["] character* ["] after
+integer ::= "-"? digits after
+number ::= "-"? digits ("." [0-9]{1,16})? ([Ee] [+-]? digits)? after
+boolean ::= ("false" | "true") after
+null ::= "null" after
+array ::= "[" sp (any (comma any)*)? margin "]" after
+object ::= "{" sp (string colon any (comma string colon any)*)? margin "}" after
 any ::= null | boolean | number | string | array | object
+"""
+# White space: `sp` follows punctuation, `after` follows a value, and `margin` precedes a closing bracket.
+_COMPACT = r"""
+sp ::= " "?
+after ::= " "?
+margin ::= ""
+"""
+# llama.cpp's parsers of tool calls expect a value to end with its last character.
+_INDENTED = r"""
+sp ::= (" " | "\n"{1,2} [ \t]{0,20})?
+after ::= ""
+margin ::= sp
 """
 
 _MONTH_AND_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -61,13 +72,20 @@ _PYTHON_TYPES = {"object": dict, "array": list, "string": str, "boolean": bool, 
 
 def convert(schema: Any, prop_order: Sequence[str]) -> str:
     try:
-        converter = _Converter(_load(schema), prop_order)
-        grammar = converter.run()
+        document = _load(schema)
+        converter = _Converter(document, prop_order)
+        # At the top, an empty schema has always stood for any object.
+        grammar = converter.run({"root": {"type": ["object"]} if document == {} else {"$ref": "#"}})
     except RecursionError:
         raise GrammarError("The JSON schema, or a value or pattern in it, is nested too deeply") from None
     if converter.ignored:
         warnings.warn(f"The grammar does not enforce: {', '.join(sorted(converter.ignored))}", stacklevel=2)
-    return grammar
+    return grammar + _COMPACT
+
+
+def convert_parts(document: Schema, parts: Mapping[str, Any]) -> str:
+    """A rule of each name for its part of a document that `convert` accepts. The JSON may be indented."""
+    return _Converter(document, ()).run({name: {"allOf": [part]} for name, part in parts.items()}) + _INDENTED
 
 
 def _load(schema: Any) -> Any:
@@ -134,9 +152,8 @@ class _Converter:
         self._path: list[str] = []
         self._nodes = self._size = 0
 
-    def run(self) -> str:
-        # At the top, an empty schema has always stood for any object.
-        lines = [f"root ::= {'object' if self._document == {} else self._defer({'$ref': '#'})}"]
+    def run(self, roots: Mapping[str, Schema]) -> str:
+        lines = [f"{name} ::= {self._defer(schema)}" for name, schema in roots.items()]
         try:
             while self._pending:
                 name, schema, place = self._pending.pop()
@@ -229,7 +246,7 @@ class _Converter:
         if not schema.keys() & KEYWORDS_BY_TYPE.get("number" if name == "integer" else name, ()):
             return name
         builders = {"object": self._object, "array": self._array, "string": self._string}
-        return self._rule(builders.get(name, self._number)(schema) + " sp")
+        return self._rule(builders.get(name, self._number)(schema) + " after")
 
     def _union(self, choices: Sequence[str | None], keyword: str) -> str:
         if not any(choices):
@@ -272,7 +289,7 @@ class _Converter:
         elif rest:
             more = repeat(f"(comma {rest})", max(fewest - 1, 0), None if most is None else most - 1)
             body = f"({rest} {more})" + ("" if fewest else "?")
-        return f'"[" sp {body} "]"'
+        return f'"[" sp {body} margin "]"'
 
     def _object(self, schema: Schema) -> str:
         required = dict.fromkeys(schema.get("required", ()))
@@ -282,7 +299,7 @@ class _Converter:
         for name in names:
             visit = self._visit if name in required else self._attempt
             if value := visit(property_schema(schema, name), f"properties/{name}"):
-                (needed if name in required else optional).append(self._rule(f"{_constant(name)} sp colon {value}"))
+                (needed if name in required else optional).append(self._rule(f"{_constant(name)} after colon {value}"))
 
         # Other keys are written only where the schema asks for them, or describes no keys at all.
         others = self._attempt(schema.get("additionalProperties", "properties" not in schema), "additionalProperties")
@@ -295,7 +312,7 @@ class _Converter:
         body = " comma ".join(needed)
         if members:
             body += f" (comma {members})?" if needed else f"{members}?"
-        return f'"{{" sp {body} "}}"'
+        return f'"{{" sp {body} margin "}}"'
 
     def _other_key(self, names: list[str]) -> str:
         """A string that is none of `names`, which would otherwise be free to take a value of the wrong kind."""
@@ -314,4 +331,4 @@ class _Converter:
             options = [f"{one_character([(ord(letter), ord(letter))])} {rules[start + letter]}" for letter in letters]
             options.append(f"{character_except(letters)} character*")
             rules[start] = self._rule(f"({' | '.join(options)})" + ("" if start in taken else "?"))
-        return f'["] {rules[""]} ["] sp'
+        return f'["] {rules[""]} ["] after'

@@ -1,18 +1,12 @@
 """Respells a schema for llama.cpp, whose converter and templates read only a part of JSON Schema."""
 
-import re
 from contextlib import suppress
 from typing import Any
 
 from .algebra import KEYWORDS_BY_TYPE, Invalid, Schema, constraints, follow, merge
 
-_SHORTHANDS = {r"\d": "0-9", r"\w": "0-9A-Z_a-z", r"\s": " "}
-# Quotes, backslashes and control characters are left out: llama.cpp would write them into the JSON unescaped.
-_CHARACTER = r"\\[dws]|\\[ !#-/:-@\[\]-`{-~]|[^\\\"\x00-\x1F\[\]]"
-_OPERATOR = r"\((?:\?:|(?!\?))|[)|*+?]|\{\d{1,9}(?:,\d{0,9})?\}"
-_PIECE = re.compile(rf"({_OPERATOR})|\[(\^?)((?:{_CHARACTER})+)\]|\.|(?![$^({{])({_CHARACTER})")
-_NONE_OF = r"^\x22\x5C\x00-\x1F"
-_MOST_GROUPS = 64
+# How far to look for a value's type. This depth reaches the model in Pydantic's Optional[Model].
+_TYPE_DEPTH, _TYPE_WIDTH = 2, 8
 # llama.cpp reads bounds into C integers, where a larger one wraps around.
 _BOUNDS = {**dict.fromkeys(("maxLength", "maxItems"), 2**31), **dict.fromkeys(KEYWORDS_BY_TYPE["number"], 2**63 - 1)}
 
@@ -36,10 +30,10 @@ def for_converter(document: Schema, label: str) -> Schema:
                 names[reference] = f"{label}-{len(names)}"
                 pending.append(reference)
             found["$ref"] = f"#/$defs/{names[reference]}"
+        if found.pop("pattern", None):
+            found.setdefault("type", ["string"])
         if len(found.get("type", ())) == 1:
             (found["type"],) = found["type"]
-        if pattern := _pattern(found.pop("pattern", "")):
-            found["pattern"] = pattern
         if "properties" in found:
             members = {name: respell(member) for name, member in found["properties"].items()}
             found["properties"] = {name: member for name, member in members.items() if member is not None}
@@ -60,7 +54,38 @@ def for_converter(document: Schema, label: str) -> Schema:
         reference = pending.pop()
         with suppress(Invalid):  # in a part that nothing reaches
             definitions[names[reference]] = respell(follow(document, reference)) or {}
-    return {**root, "$defs": definitions} if definitions else root
+    root = {**root, "$defs": definitions} if definitions else root
+    if "properties" in root:
+        root["properties"] = {name: _as_argument(member, root) for name, member in root["properties"].items()}
+    return root
+
+
+def _as_argument(schema: Schema, document: Schema) -> Schema:
+    """For families that write each argument apart. Some take it for text unless it has another `type` at its top."""
+    names = _types(schema, document)
+    if not names or "string" in names or schema.get("type") in ("object", "array"):
+        return schema
+    # llama.cpp reads a choice before the type beside it, and gives it a rule of its own, which a number lacks.
+    return {"type": names[0], "anyOf": schema.get("anyOf") or [schema]}
+
+
+def _types(schema: Any, document: Schema, depth: int = 0) -> list[str]:
+    """The types that the schema names, itself or in the first levels of its choices and references. Null is last."""
+    names: list[str] = []
+    with suppress(Invalid):
+        found = constraints(schema)
+        names += found.get("type", ())
+        parts = [part for key in ("allOf", "anyOf", "oneOf") for part in found.get(key, ())[:_TYPE_WIDTH]]
+        parts += [follow(document, found["$ref"])] if "$ref" in found else []
+        if depth < _TYPE_DEPTH and not names:
+            names = [name for part in parts for name in _types(part, document, depth + 1)]
+    return sorted(dict.fromkeys(names), key=lambda name: name == "null")
+
+
+def arguments_of(document: Schema) -> list[Any]:
+    """The schemas of the properties that `for_converter` keeps, in its order."""
+    members = _inlined(document, document).get("properties", {})
+    return [members[name] for name in for_converter(document, "").get("properties", ())]
 
 
 def _inlined(schema: Any, document: Schema) -> Schema:
@@ -72,38 +97,14 @@ def _inlined(schema: Any, document: Schema) -> Schema:
     return found
 
 
-def _pattern(pattern: str) -> str | None:
-    """With each character as a class: llama.cpp may repeat a whole run of literals, or one byte of a letter."""
-    if not (pattern.startswith("^") and pattern.endswith("$")) or pattern.count("(") > _MOST_GROUPS:
-        return None
-    pieces, position, end = [], 1, len(pattern) - 1
-    while position < end:
-        if not (piece := _PIECE.match(pattern, position, end)):
-            return None
-        operator, negated, listed, single = piece.groups("")
-        members = re.sub(r"\\.", lambda m: _SHORTHANDS.get(m[0], f"\\x{ord(m[0][1]):02X}"), listed + single)
-        if not operator:
-            pieces.append(f"[{_NONE_OF if negated or not members else ''}{members}]")
-        elif not (operator == "?" and pieces and pieces[-1][-1] in "*+?}"):  # laziness changes no match
-            pieces.append(operator)
-        position = piece.end()
-    return f"^{''.join(pieces)}$" if pieces else None
-
-
 def for_strict_templates(schema: Any, document: Schema) -> Schema:
     """The schema with one `type` on every value and `items` on every array, which some templates take for granted."""
     found = dict(schema) if isinstance(schema, dict) else {}
-    described = [found]
     for key in ("anyOf", "oneOf"):
         if isinstance(found.get(key), list):
             found[key] = [for_strict_templates(choice, document) for choice in found[key]]
-            described += found[key]
-    with suppress(Invalid):
-        described.append(constraints(follow(document, str(found.get("$ref")))))
-    types = [part["type"] if isinstance(part["type"], list) else [part["type"]] for part in described if "type" in part]
-    names = [name for listed in types for name in listed]
     # Any value may be written as a string, which makes that the least misleading guess.
-    found["type"] = min(names, key=lambda name: name == "null", default="string")
+    found["type"] = next(iter(_types(schema, document)), "string")
     if found["type"] == "array":
         found["items"] = for_strict_templates(found.get("items"), document)
     if isinstance(members := found.get("properties"), dict):

@@ -258,6 +258,24 @@ def test_prefill_and_no_generation_prompt(options, opening):
         assert "assistant" not in prompt_of(llm, QUESTION, add_generation_prompt=False).lower().partition("zürich")[2]
 
 
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS, "tool_choice": "none"}], ids=["plain", "tools"])
+def test_a_prefill_may_open_the_json_of_a_response_format(options):
+    response_format = {"type": "json_object", "schema": WEATHER["function"]["parameters"]}
+    with load(template=QWEN) as llm:
+        for begun, rest in (('{"city":', ' "Bern"}'), ("As JSON: ", '{"city": "Bern"}')):
+            messages = [*QUESTION, {"role": "assistant", "content": begun}]
+            choice = say(llm, rest, messages, assistant_prefill=True, response_format=response_format, **options)
+            assert choice["choices"][0]["message"]["content"] == rest
+
+
+@pytest.mark.parametrize("template", [None, QWEN])
+def test_a_tools_result_is_data_even_where_it_looks_like_parts(template):
+    with load(template=template) as llm:
+        for result in ([{"type": "city", "city": "Bern"}], [{"type": "text", "text": {"content": "Bern"}}]):
+            history = [*QUESTION, {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": result}]
+            assert json.dumps(result) in prompt_of(llm, history, tools=TOOLS)
+
+
 @pytest.mark.parametrize("options", [{}, {"tools": TOOLS}], ids=["plain", "tools"])
 def test_template_variables_of_the_call_win_over_the_constructors(options):
     with load(template="Qwen-Qwen3-0.6B", chat_template_kwargs={"enable_thinking": False}) as llm:
