@@ -115,6 +115,9 @@ class Runner:
                 except Exception as error:
                     request.end("error", error)
                 request.is_picking = False
+                # `sample` reads sequence 0's row. The others would pile up in the heap of each thread that runs a step.
+                if sequence.index:
+                    sequence.logits = None
             else:
                 if request.n > self.capacity:
                     request.end("error", self.context_full(request.n))
@@ -194,7 +197,6 @@ class Runner:
                 self._collect(request, sequence, span, count, first)
             sequence.needs_trim, sequence.decode_failed = len(span.tokens) > count, False
             first += len(span.tokens)
-        for request, *_ in batch:
             self._settle(request)
 
     def _collect(self, request: Request, sequence: Sequence, span: Span, count: int, first: int) -> None:

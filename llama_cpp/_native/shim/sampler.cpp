@@ -70,7 +70,6 @@ class Sampler {
         } else {
             add_filters(s);
         }
-        candidates.reserve(size_t(n_vocab));
         heap.reserve(size_t(keep));
     }
 
