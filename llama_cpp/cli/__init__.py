@@ -24,10 +24,10 @@ _OVERVIEW = """commands:
 
 
 def _serve(argv: list[str]) -> int:
-    from ..server.__main__ import main as serve
+    from ..server.__main__ import _run
 
     try:
-        serve(argv)
+        _run(Parser("llama-cpp serve"), argv)
     except SystemExit as ending:
         if not isinstance(ending.code, str):
             raise

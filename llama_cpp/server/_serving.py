@@ -1,19 +1,51 @@
 """Runs the application under uvicorn until a signal comes, and then drains it."""
 
 import asyncio
-import logging
+import errno
+import os
 import socket
+import ssl
 import sys
 from contextlib import suppress
 
 import uvicorn
 from fastapi import FastAPI
 
-from .._native.log import logger
 from .settings import ServerSettings
 
 # For the last answers to go out, after which uvicorn cuts the connections that are left.
 _PARTING_SECONDS = 5
+
+
+def check_can_serve(settings: ServerSettings) -> None:
+    """Raises what uvicorn would find only after the model has loaded, and report at length."""
+    if settings.ssl_keyfile and not settings.ssl_certfile:
+        raise ValueError("ssl_keyfile needs ssl_certfile beside it.")
+    for path in (settings.ssl_keyfile, settings.ssl_certfile):
+        if path and not os.path.exists(path):
+            raise ValueError(f"The TLS file {path} does not exist.")
+    if settings.ssl_certfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
+        except OSError as error:
+            raise ValueError(f"The TLS files are not a certificate and its key, in PEM form: {error}") from None
+    try:
+        _try_binding(settings.host, settings.port)
+    except OSError as error:
+        raise ValueError(f"Cannot listen on {settings.host}, port {settings.port}: {error.strerror}.") from None
+
+
+def _try_binding(host: str, port: int) -> None:
+    addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    for family, kind, protocol, _, address in addresses:
+        try:
+            with socket.socket(family, kind, protocol) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+                probe.bind(address)
+        except OSError as error:
+            # A name's IPv6 address may be unusable while the other serves.
+            if len(addresses) == 1 or error.errno in (errno.EADDRINUSE, errno.EACCES):
+                raise
 
 
 def serve(app: FastAPI, settings: ServerSettings) -> None:
@@ -25,8 +57,6 @@ def serve(app: FastAPI, settings: ServerSettings) -> None:
             await app.state._gate.close()
             await draining
 
-    # A verbose projector logs the prompt, whose lines must not pass for the server's own.
-    logger.handlers[0].setFormatter(logging.Formatter("llama_cpp: %(message)s"))
     config = uvicorn.Config(
         app,
         host=settings.host,

@@ -1,5 +1,6 @@
 import json
 import shutil
+import socket
 import subprocess
 import sysconfig
 import urllib.request
@@ -72,7 +73,9 @@ def test_info_keeps_metadata_and_file_names_text(tmp_path):
         (["chat", "TINY", "--image", "red.png", "hi"], 1, "--mmproj"),
         (["chat", "TINY", "--n-ctx", "256", "word " * 400], 1, "context"),
         (["caption", "TINY", "missing"], 1, "missing"),
-        (["serve", "--model", f"{HOSTILE}\n.gguf"], 1, "does not exist"),
+        (["serve", "--port", "0", "--model", f"{HOSTILE}\n.gguf"], 1, "does not exist"),
+        (["serve", "TINY"], 2, "llama-cpp serve --help"),
+        (["serve", "--port", "0", "--model", "TINY", "--ssl_certfile", "CUT"], 1, "TLS"),
         (["info", "--mmproj", "TINY"], 2, "needs a MODEL"),
         (["info", "TINY", "--mmproj", "TINY"], 1, "projector"),
     ],
@@ -86,6 +89,14 @@ def test_an_error_is_one_line(folder, words, status, cause):
     assert cause in line
     assert is_inert(line)
     assert result.stdout == ""
+
+
+def test_a_port_in_use_is_one_line_before_the_model_loads():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        result = run("serve", "--model", models.tiny(), "--host", "127.0.0.1", "--port", port, status=1)
+    (line,) = result.stderr.splitlines()
+    assert f"port {port}" in line
 
 
 def test_serve_answers():

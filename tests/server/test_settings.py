@@ -44,7 +44,7 @@ def loaded(*flags, model=None):
 
 def refusal(*flags):
     with pytest.raises(SystemExit) as caught:
-        main([*as_flags(QUIET), *flags])
+        main([*as_flags(QUIET), "--port", "0", *flags])
     return str(caught.value.code)
 
 
