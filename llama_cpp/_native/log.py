@@ -47,8 +47,9 @@ def _on_line(level: int, text: bytes, _user_data: object) -> None:
     if logger.isEnabledFor(LEVELS.get(level, logging.INFO)):
         message = text.decode(errors="replace").rstrip("\n")
         if not any(unwanted in message for unwanted in _filters):
-            for line in message.translate(_ESCAPES).splitlines():
-                logger.log(LEVELS.get(level, logging.INFO), "%s", line)
+            # The mark keeps a line of a quoted prompt from passing for an entry of its own.
+            for number, line in enumerate(message.translate(_ESCAPES).lstrip("\n").splitlines()):
+                logger.log(LEVELS.get(level, logging.INFO), "  | %s" if number else "%s", line)
 
 
 native_callback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_on_line)

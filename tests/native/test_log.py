@@ -19,7 +19,7 @@ before, during = descriptors(), []
 llm = Llama(sys.argv[1], mmproj_path=sys.argv[2], verbose=sys.argv[3] == "loud", n_threads=1,
             progress_callback=lambda _: during.append(descriptors()))
 picture = {"type": "image_url", "image_url": {"url": Image.new("RGB", (32, 32))}}
-text = {"type": "text", "text": "secret\\x1b[2J"}
+text = {"type": "text", "text": "secret\\x1b[2J\\nforged\\u2028forged"}
 llm.create_chat_completion([{"role": "user", "content": [picture, text]}], max_tokens=2)
 llm.close()
 assert during and all(seen == before for seen in during)
@@ -37,6 +37,7 @@ def test_verbose_true_prints_both_libraries_logs_as_plain_text():
     assert "llama_context" in run.stderr
     assert "secret" in run.stderr  # mtmd's debug line
     assert "\x1b" not in run.stderr
+    assert [line[:10] for line in run.stderr.splitlines() if "forged" in line] == ["  | forged"] * 2
 
 
 @pytest.mark.parametrize(
