@@ -243,7 +243,7 @@ class LlamaBase:
         filename: str | None = None,
         additional_files: list[str] | None = None,
         local_dir: StrPath | None = None,
-        local_dir_use_symlinks: bool | Literal["auto"] = "auto",
+        local_dir_use_symlinks: bool | Literal["auto"] = "auto",  # the Hub's client ignores it too
         cache_dir: StrPath | None = None,
         *,
         mmproj_filename: str | None = None,
@@ -259,7 +259,6 @@ class LlamaBase:
             mmproj_filename=mmproj_filename,
             additional_files=additional_files,
             local_dir=local_dir,
-            local_dir_use_symlinks=local_dir_use_symlinks,
             cache_dir=cache_dir,
             revision=revision,
         )

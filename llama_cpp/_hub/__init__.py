@@ -26,7 +26,6 @@ def resolve(
     mmproj_filename: str | None = None,
     additional_files: Iterable[str] | None = None,
     local_dir: Folder | None = None,
-    local_dir_use_symlinks: object = "auto",  # the Hub's client ignores it too
     cache_dir: Folder | None = None,
     revision: str | None = None,
 ) -> ModelFiles:
