@@ -78,6 +78,20 @@ def test_the_forks_clean_up_between_runs():
     assert say(llm, prompt) == first
 
 
+def test_the_forks_load_mode():
+    for mode in (llama_cpp.LLAMA_LOAD_MODE_NONE, llama_cpp.LLAMA_LOAD_MODE_MMAP):
+        assert load(load_mode=mode).model_params.load_mode == mode
+
+
+def test_the_forks_log_filters(caplog):
+    def logged(filters):
+        caplog.clear()
+        load(verbosity=3, log_filters=filters)
+        return [word for word in ("print_info", "llama_context") if word in caplog.text]
+
+    assert (logged(["print_info"]), logged([])) == (["llama_context"], ["print_info", "llama_context"])
+
+
 def test_the_forks_getters():
     llm = load(models.tiny_swa())
     assert (llm.n_swa(), llm.n_layer()) == (16, llama_cpp.llama_model_n_layer(llm.model))
