@@ -101,6 +101,13 @@ def test_scores_too_large_for_exp_pick_the_best_cell():
         np.testing.assert_allclose(result, v[:, :n_tokens], atol=1e-6)
 
 
+def test_a_sink_of_minus_infinity_is_no_sink():
+    k, v = np.random.default_rng(0).standard_normal((2, 1, 200, 1, 64)).astype(np.float16)
+    only_itself = np.where(np.eye(200), 0, -np.inf).astype(np.float16)[None]
+    result = computed(k[:, 30:].astype(np.float32), k, v, only_itself[:, 30:], np.full(1, -np.inf, np.float32))
+    np.testing.assert_allclose(result, v[:, 30:], atol=1e-6)
+
+
 def three_tokens():
     rng = np.random.default_rng(1)
     k, v = rng.standard_normal((2, 1, 700, 2, 64)).astype(np.float16)
