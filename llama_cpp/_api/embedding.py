@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # The last tokens of a text's beginning may differ from those of the whole text.
 _TOKENS_NEAR_A_CUT = 256
 _USUAL_TOKEN_LENGTH = 8
+_CLOSING_TOKEN_LENGTH = 32
 
 
 class Embeddings(LlamaBase):
@@ -106,9 +107,12 @@ class Embeddings(LlamaBase):
         """More tokens than one input may have, or all. Tokenizing cannot be interrupted, so a book is not read out."""
         enough = embeddings.longest_input(self._engine)[0] + _TOKENS_NEAR_A_CUT
         length = _USUAL_TOKEN_LENGTH * enough
-        while len(tokens := self.tokenize(utf8(text[:length]), add_bos)) < enough and length < len(text):
+        while True:
+            ending = text[max(length, len(text) - _CLOSING_TOKEN_LENGTH) :]
+            tokens = self.tokenize(utf8(text[:length] + ending), add_bos)
+            if len(tokens) >= enough or length >= len(text):
+                return tokens
             length *= 4
-        return tokens
 
     def _tokens(self, item: Any, truncate: bool) -> list[int]:
         if isinstance(item, str):

@@ -64,6 +64,16 @@ def test_only_the_start_of_a_huge_text_is_tokenized():
     assert len(start) < sum(sizes) < len(book) / 10
 
 
+def test_a_huge_text_keeps_a_closing_token_that_is_typed_in_it():
+    class Literal(LlamaTokenizer):
+        def tokenize(self, text, *_):
+            return super().tokenize(text, False, True)
+
+    llm = minilm()
+    llm.tokenizer_ = Literal(llm)
+    assert llm.embed("cat " * 10_000 + "[SEP]") == llm.embed("cat " * 511 + "[SEP]")
+
+
 def test_token_ids_are_taken_as_they_are():
     llm = minilm()
     ids = llm.tokenize(TEXTS[0].encode())
