@@ -17,6 +17,14 @@ from .settings import ServerSettings
 _PARTING_SECONDS = 5
 
 
+class _NeedsPassphrase(Exception):
+    pass
+
+
+def _decline_passphrase() -> str:
+    raise _NeedsPassphrase
+
+
 def check_can_serve(settings: ServerSettings) -> None:
     """Raises what uvicorn would find only after the model has loaded, and report at length."""
     if settings.ssl_keyfile and not settings.ssl_certfile:
@@ -26,7 +34,9 @@ def check_can_serve(settings: ServerSettings) -> None:
             raise ValueError(f"The TLS file {path} does not exist.")
     if settings.ssl_certfile:
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
+            with suppress(_NeedsPassphrase):  # for which uvicorn will ask, and once is enough
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, _decline_passphrase)
         except OSError as error:
             raise ValueError(f"The TLS files are not a certificate and its key, in PEM form: {error}") from None
     try:
@@ -41,6 +51,8 @@ def _try_binding(host: str, port: int) -> None:
         try:
             with socket.socket(family, kind, protocol) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+                if family == socket.AF_INET6:
+                    probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)  # as asyncio does
                 probe.bind(address)
         except OSError as error:
             # A name's IPv6 address may be unusable while the other serves.
