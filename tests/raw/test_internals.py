@@ -86,7 +86,9 @@ CUSTOM_ENGINE = """
 
 
 def test_a_custom_engine_computes_what_it_does_on_the_reference():
-    ours, theirs = (json.loads(run(CUSTOM_ENGINE, models.tiny()).stdout) for run in (run_python, run_reference))
+    same_rounding = {"LLAMA_CPP_STOCK_KERNELS": "1"}  # llama.cpp's defaults use flash attention
+    runs = (run(CUSTOM_ENGINE, models.tiny(), env=same_rounding) for run in (run_python, run_reference))
+    ours, theirs = (json.loads(run.stdout) for run in runs)
     assert ours == theirs
     assert len({str(ours[name][1]) for name in ("greedy", "top_k", "grammar", "custom", "logit_bias")}) == 5
 
