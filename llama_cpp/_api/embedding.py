@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # The last tokens of a text's beginning may differ from those of the whole text.
 _TOKENS_NEAR_A_CUT = 256
 _USUAL_TOKEN_LENGTH = 8
+# A text may end in a typed separator, which `fit_inputs` keeps when it cuts.
 _CLOSING_TOKEN_LENGTH = 32
 
 
