@@ -1,16 +1,19 @@
 """Draft models, which guess the next tokens so that the model can check several in one step."""
 
 import abc
-from typing import Any
+import enum
+import os
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-import numpy as np
-
+from ._engine.drafters import longest_matches
+from ._errors import ArgumentTypeError, InvalidArgumentError
 from ._native.context import Ids
+from ._native.params import LONGEST_DRAFT, real_number, whole_number
 
-__all__ = ["LlamaDraftModel", "LlamaPromptLookupDecoding"]
+__all__ = ["LlamaDraftModel", "LlamaPromptLookupDecoding", "SpecConfig", "SpeculativeType"]
 
-_LONGEST_COMPARED = 12
-_LEAST_CONVINCING = 3
+_LONGEST_NGRAM = 1024
 
 
 class LlamaDraftModel(abc.ABC):
@@ -28,30 +31,125 @@ class LlamaPromptLookupDecoding(LlamaDraftModel):
 
     @staticmethod
     def find_candidate_pred_tokens(input_ids: Ids, max_ngram_size: int, num_pred_tokens: int) -> Ids:
-        ends, _ = _longest_matches(input_ids, max_ngram_size)
+        ends, _ = longest_matches(input_ids, max_ngram_size)
         start = ends[0] + 1 if len(ends) else len(input_ids)
         return input_ids[start : start + max(num_pred_tokens, 0)]
 
     def __call__(self, input_ids: Ids, /, **kwargs: Any) -> Ids:
         return self.find_candidate_pred_tokens(input_ids, self.max_ngram_size, self.num_pred_tokens)
 
-    def _propose(self, ids: Ids, limit: int) -> Ids:
-        """What the engine asks instead: the latest of the longest matches, and a draft as long as it deserves."""
-        ends, length = _longest_matches(ids, max(self.max_ngram_size, _LONGEST_COMPARED))
-        if length < _LEAST_CONVINCING or self.num_pred_tokens < 1:
-            return ids[:0]
-        if length < _LONGEST_COMPARED:
-            limit = min(limit, self.num_pred_tokens)
-        # A match close to the end means that the text repeats with that period.
-        return np.resize(ids[ends[-1] + 1 :][:limit], limit)
+
+class SpeculativeType(enum.IntEnum):
+    """The drafters of llama.cpp, with the names and numbers of JamePeng's fork."""
+
+    NONE = 0
+    DRAFT_SIMPLE = 1
+    DRAFT_EAGLE3 = 2
+    DRAFT_MTP = 3
+    DRAFT_DFLASH = 4
+    DRAFT_DSPARK = 5
+    NGRAM_SIMPLE = 6
+    NGRAM_MAP_K = 7
+    NGRAM_MAP_K4V = 8
+    NGRAM_MOD = 9
+    NGRAM_CACHE = 10
+
+    @classmethod
+    def from_str(cls, spec: str) -> "SpeculativeType":
+        """From a name such as "draft-mtp", "mtp" or "ngram-map-k"."""
+        wanted = spec.strip().lower().replace("_", "-")
+        for member in cls:
+            name = member.to_str()
+            if wanted in (name, name.removeprefix("draft-"), name.replace("-map", "")):
+                return member
+        raise InvalidArgumentError(f"Unknown spec_type {spec!r}. Use one of: {', '.join(map(cls.to_str, cls))}.")
+
+    def to_str(self) -> str:
+        """As `llama-server --spec-type` spells it."""
+        return self.name.lower().replace("_", "-")
+
+    def is_none(self) -> bool:
+        return self is SpeculativeType.NONE
+
+    def is_draft(self) -> bool:
+        """Whether it drafts with weights."""
+        return self.name.startswith("DRAFT")
+
+    def is_ngram(self) -> bool:
+        return self.name.startswith("NGRAM")
+
+    def is_mtp(self) -> bool:
+        return self is SpeculativeType.DRAFT_MTP
+
+    def is_eagle3(self) -> bool:
+        return self is SpeculativeType.DRAFT_EAGLE3
 
 
-def _longest_matches(ids: Ids, most: int) -> tuple[Any, int]:
-    """Where the longest earlier repeats of the text's end, up to `most` tokens, end; and their length."""
-    best, candidates = np.empty(0, np.intp), np.flatnonzero(ids[:-1] == ids[-1:])
-    length = 0
-    while len(candidates) and length < most:
-        best, length = candidates, length + 1
-        candidates = best[best >= length]
-        candidates = candidates[ids[candidates - length] == ids[-1 - length]]
-    return best, length
+@dataclass
+class SpecConfig:
+    """Chooses a drafter for `Llama(speculative=...)`. The manual's page on speculation explains each field."""
+
+    spec_type: SpeculativeType | str = SpeculativeType.NONE
+    draft_n_max: int = 3
+    draft_n_min: int = 0
+    draft_p_split: float = 0.1
+    draft_p_min: float = 0.0
+    draft_model_path: "str | os.PathLike[str] | None" = None
+    draft_n_gpu_layers: int | Literal["auto", "all"] = "auto"
+    draft_n_threads: int | None = None
+    draft_n_threads_batch: int | None = None
+    draft_cpu_moe: bool = False
+    draft_n_cpu_moe: int = 0
+    draft_tensor_buft_overrides: list[Any] | None = None
+    draft_type_k: int | str | None = None
+    draft_type_v: int | str | None = None
+    draft_devices: list[str] = field(default_factory=list)
+    draft_backend_sampling: bool = True
+    ngram_size_n: int = 12
+    ngram_size_m: int = 48
+    ngram_min_hits: int = 1
+    ngram_max_entries_per_key: int | None = None
+    ngram_mod_n_match: int = 24
+    ngram_mod_n_max: int = 64
+    ngram_mod_n_min: int = 48
+    lookup_cache_dynamic: str | None = None
+    lookup_cache_static: str | None = None
+    draft_model_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def enabled(self) -> bool:
+        return not self._kind().is_none()
+
+    def max_draft_tokens(self) -> int:
+        kind = self._kind()
+        if kind.is_ngram():
+            return int(self.ngram_mod_n_max if kind is SpeculativeType.NGRAM_MOD else self.ngram_size_m)
+        return int(self.draft_n_max) if kind.is_draft() else 0
+
+    def validate(self) -> None:
+        """Raise `InvalidArgumentError` for whatever is wrong and can be told without a model."""
+        kind = self._kind()
+        if kind.is_none():
+            return
+        if kind in (SpeculativeType.DRAFT_DFLASH, SpeculativeType.DRAFT_DSPARK):
+            raise InvalidArgumentError(f"The spec_type {kind.to_str()} is not supported.")
+        for name in ("draft_tensor_buft_overrides", "draft_devices", "lookup_cache_dynamic", "lookup_cache_static"):
+            if getattr(self, name):
+                raise InvalidArgumentError(f"SpecConfig.{name} is not supported. Leave it out.")
+        for least, most in (("draft_n_min", "draft_n_max"), ("ngram_mod_n_min", "ngram_mod_n_max")):
+            whole_number(least, getattr(self, least), 0, whole_number(most, getattr(self, most), 1, LONGEST_DRAFT))
+        whole_number("ngram_size_m", self.ngram_size_m, 1, LONGEST_DRAFT)
+        for name in ("ngram_size_n", "ngram_min_hits", "ngram_mod_n_match"):
+            whole_number(name, getattr(self, name), 1, _LONGEST_NGRAM)
+        if real_number("draft_p_min", self.draft_p_min, 0) > 1:
+            raise InvalidArgumentError(f"draft_p_min must be between 0 and 1, not {self.draft_p_min}.")
+        if not isinstance(self.draft_model_kwargs, dict):
+            raise ArgumentTypeError("draft_model_kwargs must be a dict of keywords for loading the draft model.")
+        if self.draft_model_path is None and kind.is_draft() and not kind.is_mtp():
+            raise InvalidArgumentError(f"The spec_type {kind.to_str()} needs a draft_model_path.")
+        if self.draft_model_path is not None and kind.is_ngram():
+            raise InvalidArgumentError(f"The spec_type {kind.to_str()} uses no model. Leave out draft_model_path.")
+
+    def _kind(self) -> SpeculativeType:
+        if isinstance(self.spec_type, str):
+            return SpeculativeType.from_str(self.spec_type)
+        return SpeculativeType(whole_number("spec_type", self.spec_type, 0, max(SpeculativeType)))

@@ -9,15 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from .. import llama_cpp as raw
+from .._engine.drafts import DraftCounts
 from .._engine.engine import Engine
 from .._engine.options import checked_seed
 from .._errors import ArgumentTypeError
 from .._native import loading, log
 from .._native.context import Context
 from .._native.process import dismiss_threads, return_free_memory
+from ..llama_speculative import SpecConfig, SpeculativeType
 from ..llama_tokenizer import BaseLlamaTokenizer, LlamaTokenizer
-from . import fork
-from .drafting import check_draft_model
+from . import drafting, fork
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -32,9 +33,6 @@ if TYPE_CHECKING:
 
 _DEFAULT_TEMPLATE = "chat_template.default"
 _PLAIN_ATTRIBUTES = "verbose tensor_split kv_overrides last_n_tokens_size lora_base lora_scale lora_path spm_infill"
-# A draft model given as a file is loaded like the main one, but for what describes that model alone.
-_DRAFT_OPTIONS: dict[str, Any] = dict.fromkeys(("kv_overrides", "mmproj_path", "progress_callback", "embedding"))
-_DRAFT_OPTIONS |= dict.fromkeys(("rope_freq_base", "rope_freq_scale"), 0)
 _NOT_KEPT = ("self", "kwargs", "chat_handler", "draft_model", "tokenizer", "progress_callback")
 
 
@@ -108,6 +106,10 @@ class LlamaBase:
         n_cpu_moe: int = 0,
         rpc_servers: str | Sequence[str] | None = None,
         progress_callback: Callable[[float], bool | None] | None = None,
+        speculative: SpecConfig | None = None,
+        load_mtp: bool = False,
+        n_rs_seq: int = 0,
+        jump_forward: bool | None = None,
         **kwargs: Any,
     ) -> None:
         """Load a GGUF model and, with `mmproj_path`, the projector that lets it see or hear.
@@ -121,6 +123,7 @@ class LlamaBase:
         if unknown := fork.take_constructor_aliases(kwargs, options):
             log.logger.warning("Llama ignores these unknown keywords: %s", sorted(unknown))
         self._options = {name: value for name, value in options.items() if name not in _NOT_KEPT}
+        self._spec_config = self._options["speculative"] = drafting.take_config(options)
         for name in _PLAIN_ATTRIBUTES.split():
             setattr(self, name, options[name])
         self.cache: BaseLlamaCache | None = None
@@ -191,12 +194,20 @@ class LlamaBase:
 
     def _set_up_drafts(self, options: Mapping[str, Any]) -> None:
         self._drafting: Engine | None = None
-        if isinstance(self.draft_model, (str, os.PathLike)):
-            context = loading.load({**options, **_DRAFT_OPTIONS, "model_path": self.draft_model, "n_ctx": self._n_ctx})
+        self._draft_counts = DraftCounts()
+        # The size of a batch changes the rounding, and flash_attn=False promises llama-cpp-python's numbers.
+        is_exact = self.context_params.flash_attn_type == raw.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self._jumps_forward = not is_exact if options["jump_forward"] is None else bool(options["jump_forward"])
+        config = None if options["vocab_only"] else self._spec_config
+        kind = config.spec_type if config else None
+        if isinstance(self.draft_model, (str, os.PathLike)) or kind is SpeculativeType.DRAFT_SIMPLE:
+            context = loading.load(drafting.draft_options(options, config, self._n_ctx))
             self._drafting = self._engine_for(context, logits_all=False)
-            check_draft_model(self._engine, self._drafting)
+            drafting.check_draft_model(self._engine, self._drafting)
         elif isinstance(self.draft_model, LlamaBase):
-            check_draft_model(self._engine, self.draft_model._engine)
+            drafting.check_draft_model(self._engine, self.draft_model._engine)
+        elif config and kind in (SpeculativeType.DRAFT_MTP, SpeculativeType.DRAFT_EAGLE3):
+            drafting.attach_heads(self._engine, drafting.draft_options(options, config, self._n_ctx), config)
 
     def _engine_for(self, context: Context, *, logits_all: bool) -> Engine:
         self._stack.callback(context.model.close)
@@ -205,7 +216,7 @@ class LlamaBase:
         return engine
 
     def _draft_source(self) -> object:
-        if isinstance(self.draft_model, (str, os.PathLike)) and self._drafting:
+        if self._drafting and (self._spec_config or isinstance(self.draft_model, (str, os.PathLike))):
             return self._drafting
         return self.draft_model._engine if isinstance(self.draft_model, LlamaBase) else self.draft_model
 
@@ -277,6 +288,20 @@ class LlamaBase:
         if cache is not None and self.n_parallel > 1:
             log.logger.warning("With n_parallel above 1 the sequences share prefixes, and the cache is not used.")
         self.cache = cache
+
+    @property
+    def last_speculative_stats(self) -> dict[str, float]:
+        """How the drafts of the latest request did."""
+        counts = self._draft_counts
+        return {
+            "drafted": counts.tokens,
+            "accepted_draft_tokens": counts.accepted_tokens,
+            "draft_token_acceptance_rate": counts.accepted_tokens / max(counts.tokens, 1),
+            "generated_drafts": counts.drafts,
+            "accepted_drafts": counts.accepted_drafts,
+            "draft_batch_acceptance_rate": counts.accepted_drafts / max(counts.drafts, 1),
+            "mean_accepted_length": 1 + counts.accepted_tokens / counts.drafts if counts.drafts else 0.0,
+        }
 
     def load_lora(self, name: str, path: StrPath, scale: float = 0.0) -> None:
         """Load an adapter for requests to choose with `lora=`. Those that choose none get it at `scale`."""

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._engine import snapshot
+from .._engine.drafts import DraftCounts, Speculation
+from .._engine.jump_forward import GrammarDrafter
 from .._engine.logprobs import log_softmax
 from .._engine.options import SAMPLING_OPTIONS, sampler_seed
 from .._engine.picker import Picker
@@ -114,6 +116,7 @@ class Stateful(LlamaBase):
         if added := engine.model.checked_tokens(tokens):
             self._evaluate(added)
         else:
+            self._take_back_draft()
             engine.exclusively(engine.runner.memory.rewind, engine.sequence, self.n_tokens)
 
     def sample(
@@ -197,11 +200,18 @@ class Stateful(LlamaBase):
                     job.gathers = job.can_wait
                     request.lookahead, request.portion = _LOOKAHEAD, _PORTION if job.gathers else 1
             request.picker = Picker(engine.model, sampling, logits_processor, stopping_criteria, n_top)
-            request.drafter = drafter_for(engine, self._draft_source(), scope)
+            self._draft_counts = counts = DraftCounts()
+            request.speculation = speculation = Speculation(request.ids[: request.n], counts)
+            # Not for a program's own loop, which may read the context between tokens and expect no draft in it.
+            if job and sampling.grammar and self._jumps_forward:
+                speculation.add(GrammarDrafter(engine.model, request.picker.sampler))
+            if drafter := drafter_for(engine, self._draft_source(), self._spec_config, scope):
+                speculation.add(drafter)
 
         yield from engine.run(request, prepare)
 
     def save_state(self) -> LlamaState:
+        self._take_back_draft()
         return self._engine.exclusively(snapshot.save, self._engine, self._seed)
 
     def load_state(self, state: LlamaState) -> None:
@@ -231,7 +241,20 @@ class Stateful(LlamaBase):
             self._engine.runner.suspend(self._engine.sequence)
             edit(value)
 
+        if self._engine.sequence.request:
+            self._take_back_draft()
         self._engine.exclusively(apply)
+
+    def _take_back_draft(self) -> None:
+        """Going back to a checkpoint would lower `n_tokens`, so the tokens after it are evaluated again."""
+        engine = self._engine
+        if (
+            engine.sequence.holds_draft
+            and self.n_tokens
+            and engine.n_parallel == 1
+            and engine.runner.memory.may_lose_cells
+        ):
+            self._evaluate((), for_logits=True)
 
     def _as_prompt(self, tokens: Iterable[int]) -> Prompt:
         if isinstance(tokens, Prompt):

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._errors import ContextLengthError, EngineError, InvalidArgumentError
+from .._errors import ClosedError, ContextLengthError, EngineError, InvalidArgumentError
 from .._limits import limits
 from .._native.context import Context, Ids
 from .._native.handle import closed_error
@@ -250,7 +250,11 @@ class Engine:
         ended = [request for request in self.scheduler.requests() if request.ended or closed]
         for request in ended:
             request.release()
+            sequence = request.sequence
             self.scheduler.retire(request, time.monotonic())
+            if sequence:
+                with contextlib.suppress(ClosedError):
+                    self.runner.memory.drop_draft(sequence)
         if ended and (next_up := next((request for request in tuple(self.scheduler.waiting) if request.wanted), None)):
             next_up.standing_by = True
         if closed:

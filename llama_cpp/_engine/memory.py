@@ -1,10 +1,11 @@
-"""Keeps the context's memory in step with the sequences: prefix reuse, checkpoints and swapping."""
+"""Keeps the context's memory in step with the sequences: prefix reuse, checkpoints, drafts and swapping."""
 
 from contextlib import suppress
 
 from .._errors import EngineError
 from .._limits import limits
 from .._native.context import Context
+from .._native.heads import Heads
 from .request import Request, Swapped
 from .sequence import Sequence
 
@@ -12,6 +13,10 @@ _MAX_CHECKPOINTS = 8
 _CHECKPOINT_INTERVAL = 4096
 # Templates often rewrite the last few tokens of a prompt, such as an opening think tag, in the next turn.
 _CHECKPOINT_MARGIN = 4
+# A miss sends a sequence back to its checkpoint, and what it then replays would grow with every miss in a row.
+_MOST_REPLAYED = 8
+# In a batch of more sequences llama.cpp may move a recurrent state, and leave its snapshots behind.
+_MOST_SEQUENCES_WITH_SNAPSHOTS = 2
 
 
 class Memory:
@@ -20,11 +25,23 @@ class Memory:
         self._model = model = context.model
         self.shares_cells = not model.is_recurrent and not model.n_swa
         self.needs_checkpoints = model.is_recurrent or bool(model.n_swa and not context.params.swa_full)
+        self.heads: Heads | None = None
+        self._cuts_anywhere = not model.is_recurrent
+        # The sequences whose last tokens llama.cpp can still take back from their recurrent state, given `n_rs_seq`.
+        self._with_snapshots: set[Sequence] = set()
+
+    @property
+    def may_lose_cells(self) -> bool:
+        """Whether `rewind` may end up before the cell that it is asked for."""
+        return self.needs_checkpoints or not self._cuts_anywhere
 
     def clear(self, sequence: Sequence) -> None:
         sequence.move_to(0)
         sequence.needs_trim = True
+        self._with_snapshots.discard(sequence)
         self._context.truncate(sequence.index, 0)
+        if self.heads:
+            self.heads.forget(sequence.index)
         sequence.forget_from(0)
 
     def rewind(self, sequence: Sequence, n: int) -> None:
@@ -75,10 +92,44 @@ class Memory:
     def checkpoint_if_due(self, request: Request, sequence: Sequence) -> None:
         checkpoints = sequence.checkpoints
         if sequence.n in request.checkpoints_due and sequence.n not in checkpoints:
-            state = checkpoints[sequence.n] = self._context.read_state(sequence.index, partial=True)
+            state = checkpoints[sequence.n] = self._context.read_checkpoint(sequence.index)
             while len(checkpoints) > min(_MAX_CHECKPOINTS, limits.checkpoint_bytes // len(state)):
                 # The earliest usually ends a system prompt, so the second goes first.
                 del checkpoints[sorted(checkpoints)[:2][-1]]
+
+    def draft_limits(self, sequence: Sequence, n_pending: int, n_sequences: int) -> tuple[int, int]:
+        """How long a draft behind `n_pending` tokens may be without a checkpoint, and how long with one."""
+        context = self._context
+        if self._cuts_anywhere:
+            return context.n_batch, context.n_batch
+        revocable = max(context.n_rs_seq + 1 - n_pending, 0) if n_sequences <= _MOST_SEQUENCES_WITH_SNAPSHOTS else 0
+        if n_pending > _MOST_REPLAYED or context.state_size(sequence.index, partial=True) > limits.checkpoint_bytes:
+            return revocable, revocable
+        return revocable, context.n_batch
+
+    def checkpoint_for_draft(self, sequence: Sequence) -> None:
+        if sequence.n and sequence.n not in sequence.checkpoints:
+            spare = sequence.checkpoints.pop(sequence.draft_checkpoint or 0, None)
+            sequence.draft_checkpoint = sequence.n
+            sequence.checkpoints[sequence.n] = self._context.read_checkpoint(sequence.index, spare)
+
+    def before_batch(self, sequences: list[Sequence]) -> None:
+        """Take back the drafts of other sequences while their snapshots last."""
+        if not self._context.n_rs_seq:
+            return
+        if len(sequences) > 1:
+            for other in self._with_snapshots.difference(sequences):
+                if other.holds_draft:
+                    self.rewind(other, other.n)
+            self._with_snapshots.clear()
+        if len(sequences) <= _MOST_SEQUENCES_WITH_SNAPSHOTS:
+            self._with_snapshots.update(sequences)
+
+    def drop_draft(self, sequence: Sequence) -> None:
+        """For a request that has ended. Where that could cost cells, the sequence's next use does it."""
+        sequence.ahead.clear()
+        if sequence.holds_draft and not self.may_lose_cells:
+            self.rewind(sequence, sequence.n)
 
     def swap_out(self, request: Request, sequence: Sequence) -> None:
         self.rewind(sequence, sequence.n)
@@ -106,19 +157,23 @@ class Memory:
         sequence.logits = donor.logits if n == donor.n else None
 
     def _cut(self, sequence: Sequence, held: range, end: int) -> bool:
-        if self._model.is_recurrent and sequence.decode_failed:
-            return False  # the state is half updated
+        if self._model.is_recurrent and (sequence.decode_failed or sequence not in self._with_snapshots):
+            return False  # the state is half updated, or there is none to go back to
         if self._model.n_swa and held.start > max(end - self._model.n_swa, 0):
             return False  # the window before `end` has been overwritten
-        return self._context.truncate(sequence.index, end)
+        if self._context.truncate(sequence.index, end):
+            return True
+        self._cuts_anywhere = False  # some compressed caches cannot either, and only this tells
+        return False
 
     def _restore_checkpoint(self, sequence: Sequence, n: int) -> int:
         cells = max((cells for cells in sequence.checkpoints if cells <= n), default=0)
         if not cells:
             return 0
         sequence.decode_failed = True
+        self._with_snapshots.discard(sequence)
         try:
-            self._context.write_state(sequence.index, sequence.checkpoints[cells], partial=True)
+            self._context.write_checkpoint(sequence.index, sequence.checkpoints[cells])
         except EngineError:
             return 0
         return cells if self._context.truncate(sequence.index, sequence.position(cells)) else 0

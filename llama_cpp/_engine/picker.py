@@ -35,7 +35,7 @@ class Picker:
         self.n_top_logprobs = n_top_logprobs
         self._processors = LogitsProcessorList(callables("logits_processor", processors))
         self._criteria = StoppingCriteriaList(callables("stopping_criteria", criteria))
-        self._sampler = Sampler(model, sampling)
+        self.sampler = Sampler(model, sampling)
 
     def pick(self, ids: Ids, logits: Floats) -> int | None:
         """The token that follows `ids`, or None if a criterion stops there. Neither array is changed."""
@@ -43,11 +43,11 @@ class Picker:
         for process in self._processors:
             is_ours = isinstance(process, LogitBias)
             row = process(ids, row) if is_ours else _checked_row(process(_for_callbacks(ids), row), len(logits))
-        token = self._sampler.sample(row)
+        token = self.sampler.sample(row)
         return None if self._criteria and self._criteria(_for_callbacks(ids), logits.copy()) else token
 
     def close(self) -> None:
-        self._sampler.close()
+        self.sampler.close()
 
 
 def callables(name: str, given: Any) -> list[Any]:

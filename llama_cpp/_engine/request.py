@@ -11,7 +11,7 @@ import numpy as np
 
 from .._native.context import Floats, Ids
 from .adapters import Adapters
-from .drafts import Drafter
+from .drafts import Speculation
 from .logprobs import TokenScore
 from .picker import Picker
 from .prompt import MediaSpan, Prompt
@@ -46,7 +46,7 @@ class Request:
         self.ids[: self.n] = prompt
         # Without a picker the request ends once its prompt is evaluated.
         self.picker: Picker | None = None
-        self.drafter: Drafter | None = None
+        self.speculation: Speculation | None = None
         self.ends_at: int | None = None
         # How many tokens may be made before the consumer asks for them.
         self.lookahead = 0
@@ -119,5 +119,7 @@ class Request:
         self.end("abort")
         if self.picker:
             self.picker.close()
+        if self.speculation:
+            self.speculation.close(self.ids[: self.n])
         self.prompt.close()
-        self.picker = self.drafter = self.swapped = None
+        self.picker = self.speculation = self.swapped = None

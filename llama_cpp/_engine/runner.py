@@ -16,7 +16,7 @@ from .._errors import ContextFullError, EngineError, InvalidArgumentError, OutOf
 from .._native.bridge import Interrupted, NoRoom
 from .._native.context import Context, Floats, Ids, Span
 from .adapters import Adapters
-from .drafts import NO_DRAFT
+from .drafts import NO_TOKENS, BatchCost, StepCost
 from .encoder_cache import EncoderCache
 from .logprobs import score
 from .memory import Memory
@@ -37,6 +37,7 @@ class Runner:
         self.encoder_cache = EncoderCache()
         self.in_flight: list[Request] = []
         self._adapters: Adapters | None = Adapters()
+        self._batch_cost = BatchCost.of(context.model)
 
     @cached_property
     def scores(self) -> Floats:
@@ -176,8 +177,8 @@ class Runner:
             if sequence := request.sequence:
                 tokens = request.ids[sequence.n : sequence.n + count]
                 reaches_end = sequence.n + count == request.n
-                drafts_pay = reaches_end and request.drafter and len(planned) <= _MOST_REQUESTS_WITH_DRAFTS
-                if len(draft := self._draft(request, spare) if drafts_pay else NO_DRAFT):
+                drafts_pay = reaches_end and request.speculation and len(planned) <= _MOST_REQUESTS_WITH_DRAFTS
+                if len(draft := self._draft(request, sequence, spare, len(planned)) if drafts_pay else NO_TOKENS):
                     tokens, spare = np.concatenate((tokens, draft)), spare - len(draft)
                 every_row = self._keeps_scores(sequence) or request.reusable < request.n or request.wants_embeddings
                 n_outputs = len(tokens) if every_row else reaches_end + len(draft)
@@ -186,7 +187,11 @@ class Runner:
 
         embeds = planned[0][0].wants_embeddings and len(planned) == 1
         self.context.output_embeddings(embeds)
-        self._evaluate([sequence for _, sequence, _, _ in batch], lambda: self.context.decode([b[2] for b in batch]))
+        sequences, spans = [part[1] for part in batch], [part[2] for part in batch]
+        self.memory.before_batch(sequences)
+        self._evaluate(sequences, lambda: self.context.decode(spans))
+        if self.memory.heads:
+            self.memory.heads.observe(spans)
         first = 0
         for request, sequence, span, count in batch:
             if embeds and self.context.pooling_type != raw.LLAMA_POOLING_TYPE_NONE:
@@ -195,7 +200,8 @@ class Runner:
                     request.end("stop")
             else:
                 self._collect(request, sequence, span, count, first)
-            sequence.needs_trim, sequence.decode_failed = len(span.tokens) > count, False
+            sequence.needs_trim = sequence.holds_draft = len(span.tokens) > count
+            sequence.decode_failed = False
             first += len(span.tokens)
             self._settle(request)
 
@@ -245,15 +251,21 @@ class Runner:
             self.context.recover()
             raise
 
-    def _draft(self, request: Request, spare: int) -> Ids:
-        if not request.drafter or request.n == request.n_prompt:
-            return NO_DRAFT
-        room = min(spare, min(request.ends_at or self.capacity, self.capacity) - request.n - 1)
+    def _draft(self, request: Request, sequence: Sequence, spare: int, n_requests: int) -> Ids:
+        if not request.speculation:
+            return NO_TOKENS
+        n_pending = request.n - sequence.n
+        n_revocable, longest = self.memory.draft_limits(sequence, n_pending, n_requests)
+        room = min(longest, spare, min(request.ends_at or self.capacity, self.capacity) - request.n - 1)
+        cost = StepCost(self._batch_cost, n_pending, n_requests, n_revocable)
         try:
-            return request.drafter.draft(request.ids[: request.n], room)
+            draft = request.speculation.draft(request.ids[: request.n], sequence, room, cost)
         except Exception as error:
             request.end("error", error)
-            return NO_DRAFT
+            return NO_TOKENS
+        if len(draft) > n_revocable:
+            self.memory.checkpoint_for_draft(sequence)
+        return draft
 
     def _keeps_scores(self, sequence: Sequence) -> bool:
         return self.logits_all and sequence.index == 0

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._native.context import Floats, Ids
+from .._native.context import Checkpoint, Floats, Ids
 from .prompt import MediaSpan
 
 if TYPE_CHECKING:
@@ -32,7 +32,10 @@ class Sequence:
         # Drafted tokens that lie in memory after cell n - 1, each with the logits that follow it.
         self.ahead: deque[tuple[int, Floats]] = deque()
         # The state at a cell count, of the part of memory that cannot be cut.
-        self.checkpoints: dict[int, bytes] = {}
+        self.checkpoints: dict[int, Checkpoint] = {}
+        # The checkpoint that was taken only to take back a draft. The next such one replaces it.
+        self.draft_checkpoint: int | None = None
+        self.holds_draft = False
         self.needs_trim = False
         self.decode_failed = False
         self.filled_by_user = False
@@ -89,7 +92,7 @@ class Sequence:
                 self.ids[span.start : span.end] = 0  # programs that fill media cells themselves read these as tokens
         self.spans = [span for span in self.spans if span.end <= n]
         self._drop_checkpoints_after(n)
-        self.needs_trim = self.decode_failed = self.filled_by_user = False
+        self.needs_trim = self.decode_failed = self.filled_by_user = self.holds_draft = False
 
     def take_over(self, ids: Ids, spans: list[MediaSpan], adapters: str) -> None:
         """Memory, empty before, now holds these."""
@@ -105,3 +108,5 @@ class Sequence:
 
     def _drop_checkpoints_after(self, n: int) -> None:
         self.checkpoints = {cells: state for cells, state in self.checkpoints.items() if cells <= n}
+        if self.draft_checkpoint not in self.checkpoints:
+            self.draft_checkpoint = None

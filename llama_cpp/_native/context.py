@@ -18,6 +18,7 @@ from .model import Model, load_watched
 
 Floats = npt.NDArray[np.single]
 Ids = npt.NDArray[np.intc]
+Checkpoint = npt.NDArray[np.uint8]
 WHOLE_CONTEXT = -1
 
 _create = Function("shim_context_create", c_void_p, c_void_p, c_void_p, c_void_p)
@@ -43,8 +44,17 @@ class Span(NamedTuple):
     n_outputs: int
 
 
+def packed(spans: Sequence[Span]) -> "tuple[bytes, array[int]]":
+    """The tokens and the layout of a batch, as the shim takes them."""
+    layout = array("i")
+    for span in spans:
+        layout.extend((span.sequence, span.position, len(span.tokens), span.n_outputs))
+    return b"".join([span.tokens.tobytes() for span in spans]), layout
+
+
 class Context:
-    def __init__(self, model: Model, params: raw.llama_context_params) -> None:
+    def __init__(self, model: Model, params: raw.llama_context_params, parent: Handle | None = None) -> None:
+        """`parent` is another context of the model, for one that has to close before it."""
         self.model, self.params = model, params
         self.cancel = Flag()
         try:
@@ -54,7 +64,7 @@ class Context:
                 model.handle,
                 ctypes.addressof(params),
                 free=raw.llama_free,
-                parent=model.handle,
+                parent=parent or model.handle,
                 interrupt=self.cancel.set,
             )
         except EngineError as error:
@@ -66,6 +76,7 @@ class Context:
             self.n_batch = raw.llama_n_batch(context)
             self.n_ubatch = raw.llama_n_ubatch(context)
             self.n_seq_max = raw.llama_n_seq_max(context)
+            self.n_rs_seq = raw.llama_n_rs_seq(context)
             self.pooling_type = raw.llama_pooling_type(context)
             self.is_causal = raw.llama_get_causal_attn(context)
             self.has_memory = raw.llama_get_memory(context) is not None
@@ -74,10 +85,7 @@ class Context:
 
     def decode(self, spans: Sequence[Span]) -> None:
         """Evaluate one batch. Its tokens are then numbered from 0, in order, for `logits` and `embeddings`."""
-        layout = array("i")
-        for span in spans:
-            layout.extend((span.sequence, span.position, len(span.tokens), span.n_outputs))
-        tokens = b"".join([span.tokens.tobytes() for span in spans])
+        tokens, layout = packed(spans)
         with self.handle.lock:
             if self._batch is None:
                 self._batch = Handle.create(
@@ -136,15 +144,26 @@ class Context:
         with self.handle.lock:
             return _read_state(self.handle, sequence, partial, None, 0)
 
-    def read_state(self, sequence: int, *, partial: bool = False) -> bytes:
-        """`partial` leaves out what `truncate` can roll back."""
+    def read_state(self, sequence: int) -> bytes:
         with self.handle.lock:
-            buffer = np.empty(self.state_size(sequence, partial=partial), np.uint8)
-            return buffer[: _read_state(self.handle, sequence, partial, address_of(buffer), len(buffer))].tobytes()
+            buffer = np.empty(self.state_size(sequence), np.uint8)
+            return buffer[: _read_state(self.handle, sequence, False, address_of(buffer), len(buffer))].tobytes()
 
-    def write_state(self, sequence: int, state: bytes, *, partial: bool = False) -> None:
+    def write_state(self, sequence: int, state: bytes) -> None:
         with self.handle.lock:
-            _write_state(self.handle, sequence, partial, state, len(state))
+            _write_state(self.handle, sequence, False, state, len(state))
+
+    def read_checkpoint(self, sequence: int, spare: Checkpoint | None = None) -> Checkpoint:
+        """The state without what `truncate` can roll back. It overwrites `spare` if that has the right size."""
+        with self.handle.lock:
+            size = self.state_size(sequence, partial=True)
+            buffer = spare if spare is not None and len(spare) == size else np.empty(size, np.uint8)
+            size = _read_state(self.handle, sequence, True, address_of(buffer), size)
+            return buffer if size == len(buffer) else buffer[:size]
+
+    def write_checkpoint(self, sequence: int, checkpoint: Checkpoint) -> None:
+        with self.handle.lock:
+            _write_state(self.handle, sequence, True, address_of(checkpoint), len(checkpoint))
 
     def close(self) -> None:
         self.handle.close()

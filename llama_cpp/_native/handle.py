@@ -12,7 +12,7 @@ from typing import Any
 
 from .._errors import ClosedError
 
-_KINDS = ("model", "context", "batch", "lora", "sampler", "projector", "bitmap", "chunks")
+_KINDS = ("model", "context", "batch", "lora", "sampler", "drafter", "projector", "bitmap", "chunks")
 
 
 class _Node:

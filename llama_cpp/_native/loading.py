@@ -26,7 +26,7 @@ def load(options: Mapping[str, Any]) -> Context:
     rehearse_model(path, for_model, sized(for_context, 0))
     if numa := whole_number("numa", options["numa"] or 0, 0, raw.GGML_NUMA_STRATEGY_COUNT - 1):
         raw.llama_numa_init(numa)
-    _place_layers(path, options, for_model, for_context)
+    place_layers(path, options, for_model, for_context)
     model = _load_model(path, for_model, options["progress_callback"])
     try:
         if not (for_context.n_ctx or model.n_ctx_train) and model.vocab_only:
@@ -37,7 +37,7 @@ def load(options: Mapping[str, Any]) -> Context:
         raise
 
 
-def _place_layers(
+def place_layers(
     path: str, options: Mapping[str, Any], model: raw.llama_model_params, context: raw.llama_context_params
 ) -> None:
     if options["rpc_servers"]:

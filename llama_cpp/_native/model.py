@@ -42,7 +42,7 @@ def load_watched(load: Callable[..., object], flag: Flag) -> Callable[..., None]
 
 
 class Model:
-    def __init__(self, path: str, params: raw.llama_model_params) -> None:
+    def __init__(self, path: str, params: raw.llama_model_params, parent: Handle | None = None) -> None:
         start_backend()
         self.path = checked_gguf(path, "Model")
         self.params = params  # llama.cpp keeps pointers into them
@@ -54,6 +54,7 @@ class Model:
                 os.fsencode(self.path),
                 ctypes.addressof(params),
                 free=raw.llama_model_free,
+                parent=parent,
                 interrupt=self.closing.set,
             )
         except EngineError as error:
@@ -92,6 +93,7 @@ class Model:
             self._meta(raw.llama_model_meta_key_by_index, i): self._meta(raw.llama_model_meta_val_str_by_index, i)
             for i in range(raw.llama_model_meta_count(model))
         }
+        self.has_experts = self.metadata.get(f"{self.metadata.get('general.architecture')}.expert_count", "0") != "0"
 
     def _meta(self, read: Callable[..., int], index: int) -> str:
         buffer = array("B", bytes(max(read(self.handle.pointer, index, None, 0), 0) + 1))

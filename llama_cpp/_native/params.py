@@ -11,6 +11,7 @@ from .._errors import ArgumentTypeError, InvalidArgumentError
 from .process import usable_cores
 
 INT32_MAX = 2**31 - 1
+LONGEST_DRAFT = 256
 _MAX_THREADS = 512
 _MAX_CONTEXT = 2**24
 _CACHE_TYPES = {0: "f32", 1: "f16", 30: "bf16", 8: "q8_0", 2: "q4_0", 3: "q4_1", 20: "iq4_nl", 6: "q5_0", 7: "q5_1"}
@@ -52,6 +53,7 @@ def model_params(options: Mapping[str, Any]) -> raw.llama_model_params:
     params.split_mode = whole_number("split_mode", options["split_mode"], 0, raw.LLAMA_SPLIT_MODE_TENSOR)
     params.main_gpu = whole_number("main_gpu", options["main_gpu"], -1)
     params.vocab_only = bool(options["vocab_only"])
+    params.load_mtp = bool(options["load_mtp"])
     mapped = options["use_mmap"] and options["lora_path"] is None
     if options["use_mlock"]:
         params.load_mode = raw.LLAMA_LOAD_MODE_MMAP_MLOCK if mapped else raw.LLAMA_LOAD_MODE_MLOCK
@@ -82,6 +84,7 @@ def context_params(options: Mapping[str, Any]) -> raw.llama_context_params:
     for name in _CONTEXT_REALS.split():
         setattr(params, name, real_number(name, options[name], 0 if name.startswith("rope") else -3e38))
     params.yarn_orig_ctx = whole_number("yarn_orig_ctx", options["yarn_orig_ctx"], 0)
+    params.n_rs_seq = whole_number("n_rs_seq", options["n_rs_seq"] or 0, 0, LONGEST_DRAFT)
     for name in ("type_k", "type_v"):
         if options[name] is not None:
             setattr(params, name, _cache_type(name, options[name]))
@@ -102,6 +105,8 @@ def sized(params: raw.llama_context_params, n_ctx_train: int) -> raw.llama_conte
     result.n_ctx = params.n_ctx or (n_ctx_train and max(n_ctx_train, params.n_seq_max))
     result.n_batch = min(params.n_batch, result.n_ctx or params.n_batch)
     result.n_ubatch = min(params.n_ubatch, result.n_batch)
+    # llama.cpp aborts unless a micro-batch is longer than the tokens whose states it keeps.
+    result.n_rs_seq = max(min(params.n_rs_seq, result.n_ubatch - 2), 0)
     if params.embeddings:
         result.n_seq_max = max(params.n_seq_max, min(result.n_ubatch, raw.llama_max_parallel_sequences()))
     return result

@@ -20,11 +20,28 @@ _QUIET = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_D
 
 
 def rehearse_model(path: str, model: raw.llama_model_params, context: raw.llama_context_params) -> None:
+    _rehearse("model", _load_settings(model, context), path, file_identity(path))
+
+
+def rehearse_heads(
+    target: tuple[str, raw.llama_model_params, raw.llama_context_params],
+    path: str | None,
+    model: raw.llama_model_params,
+    context: raw.llama_context_params,
+) -> None:
+    """Prediction heads or an EAGLE model, with the model that they draft for. None stands for that model's own."""
+    settings = _load_settings(*target[1:]) + os.fsencode(target[0]) + b"\0" + _load_settings(model, context)
+    if path is None:
+        settings, path = settings + b"\0", target[0]  # the child reads an empty path, and errors name the target's
+    _rehearse("heads", settings, path, file_identity(target[0]) + file_identity(path))
+
+
+def _load_settings(model: raw.llama_model_params, context: raw.llama_context_params) -> bytes:
     overrides: list[bytes] = []
     while model.kv_overrides and model.kv_overrides[len(overrides)].key:
         overrides.append(bytes(model.kv_overrides[len(overrides)]))
-    settings = struct.pack("?", model.vocab_only) + bytes(context) + b"".join(overrides)
-    _rehearse("model", settings + bytes(raw.llama_model_kv_override()), path, file_identity(path))
+    flags = struct.pack("??", model.vocab_only, model.load_mtp)
+    return flags + bytes(context) + b"".join(overrides) + bytes(raw.llama_model_kv_override())
 
 
 def rehearse_projector(path: str, image_min_tokens: int, image_max_tokens: int) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 from collections import deque
 from ctypes import c_bool, c_char_p, c_float, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from .._errors import GrammarError, InvalidArgumentError
 from .._limits import limits
-from .bridge import Function
+from .bridge import Function, take_text
 from .buffers import address_of
 from .grammar import Grammar
 from .handle import Handle
@@ -22,7 +22,7 @@ from .watchers import Reasoning, Trigger
 if TYPE_CHECKING:
     from .model import Model
 
-__all__ = ["Sampler", "SamplingOptions"]
+__all__ = ["Branch", "Sampler", "SamplingOptions"]
 
 _new = Function("shim_sampler_new", c_void_p, c_void_p, c_void_p, c_void_p, c_size_t)
 _free = Function("shim_sampler_free", c_void_p)
@@ -30,6 +30,7 @@ _constrain = Function("shim_sampler_constrain", c_void_p, c_char_p, c_size_t, c_
 _sample = Function("shim_sampler_sample", c_void_p, c_void_p, c_bool)
 _force = Function("shim_sampler_force", c_void_p, c_int32, c_bool)
 _feed_grammar = Function("shim_sampler_feed_grammar", c_void_p, c_int32, c_char_p, c_size_t)
+_look_ahead = Function("shim_sampler_look_ahead", c_void_p, c_void_p, c_char_p, c_size_t)
 
 _FLOATS = (
     "temperature", "top_p", "min_p", "typical_p", "repeat_penalty", "frequency_penalty", "presence_penalty",
@@ -55,6 +56,16 @@ def _settings(options: SamplingOptions) -> _Settings:
         options.seed,
         bool(options.ignore_eos),
     )
+
+
+class Branch(NamedTuple):
+    """The next place at which the grammar leaves a choice."""
+
+    state: int
+    # The text on the way there.
+    forced: bytes
+    # The ASCII characters that may follow; then 0x80 if anything else may, and 0xFF if the text may end.
+    options: bytes
 
 
 class Sampler:
@@ -101,6 +112,17 @@ class Sampler:
         if not self._take(token):
             raise GrammarError(f"The grammar does not allow the token {token} here")
         self._watch(token)
+
+    def look_ahead(self, start: Branch | None = None, text: bytes = b"") -> Branch | None:
+        """The branch after `text`, which follows `start` or else all that was said. None if the grammar forbids it,
+        or does not apply yet. A branch is valid until the next token is said."""
+        if not self._constrained:
+            return None
+        state = c_uint32(start.state if start else 0)
+        with self._handle.lock:
+            found = take_text(_look_ahead(self._handle, ctypes.addressof(state), text, len(text)))
+        forced, _, options = found.rpartition(b"\0")
+        return Branch(state.value, forced, options) if state.value else None
 
     def close(self) -> None:
         self._handle.close()

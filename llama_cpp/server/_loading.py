@@ -15,7 +15,7 @@ from .._errors import InvalidArgumentError
 from .._native.log import logger
 from ..llama import Llama
 from ..llama_cache import LlamaDiskCache, LlamaRAMCache
-from ..llama_speculative import LlamaPromptLookupDecoding
+from ..llama_speculative import LlamaPromptLookupDecoding, SpecConfig
 from ..llama_tokenizer import LlamaHFTokenizer
 from .settings import ModelSettings
 
@@ -49,7 +49,7 @@ def load(settings: ModelSettings) -> Llama:
     projector = None if settings.chat_format else projector
 
     options = {name: getattr(settings, name) for name in _PASSED_ON}
-    options |= {"chat_handler": handler, "draft_model": _draft_model(settings)}
+    options |= {"chat_handler": handler, **_drafting(settings)}
     options["kv_overrides"] = settings.kv_overrides and dict(map(_override, settings.kv_overrides))
     if settings.hf_pretrained_model_name_or_path:
         options["tokenizer"] = LlamaHFTokenizer.from_pretrained(settings.hf_pretrained_model_name_or_path)
@@ -102,11 +102,14 @@ def _chat_handler(settings: ModelSettings, projector: str | None) -> formats.Lla
     return None
 
 
-def _draft_model(settings: ModelSettings) -> str | LlamaPromptLookupDecoding | None:
+def _drafting(settings: ModelSettings) -> dict[str, Any]:
+    config = SpecConfig(settings.spec_type or "none", settings.spec_draft_n_max, draft_model_path=settings.draft_model)
+    if config.enabled():
+        return {"speculative": config, "draft_model": None}
     # llama-cpp-python takes any value to mean prompt lookup.
     if settings.draft_model is None or settings.draft_model.lower().endswith(".gguf"):
-        return settings.draft_model
-    return LlamaPromptLookupDecoding(num_pred_tokens=settings.draft_model_num_pred_tokens)
+        return {"draft_model": settings.draft_model}
+    return {"draft_model": LlamaPromptLookupDecoding(num_pred_tokens=settings.draft_model_num_pred_tokens)}
 
 
 def _override(entry: str) -> tuple[str, Any]:

@@ -122,6 +122,14 @@ class ModelSettings(_Settings):
     """Speculative decoding: prompt-lookup-decoding, or the path of a small .gguf model."""
     draft_model_num_pred_tokens: int = 10
     """Most tokens in a draft from prompt lookup."""
+    spec_type: str | None = None
+    """A drafter of llama.cpp, such as draft-mtp, draft-eagle3 or ngram-map-k. draft_model is then its file."""
+    spec_draft_n_max: int = 3
+    """Most tokens in a draft from the heads or the model of spec_type."""
+    n_rs_seq: int = Field(default=0, ge=0)
+    """Drafted tokens that a recurrent model can take back without a checkpoint."""
+    jump_forward: bool | None = None
+    """Draft the text that a grammar forces. The default is on, unless flash_attn is false."""
     cache: bool = False
     """Store the state after each request. Shared prefixes are reused without this too."""
     cache_type: Literal["ram", "disk"] = "ram"

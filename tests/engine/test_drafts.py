@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import llama_cpp
 from llama_cpp import InvalidArgumentError, LlamaGrammar
+from llama_cpp._native.context import Span
 from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
 from tests.support import models
 from tests.support.llamas import batch_sizes, complete, letters, load, say, text_of
@@ -17,8 +19,8 @@ class Knows(LlamaDraftModel):
         return self.tokens[len(input_ids) :][:40]
 
 
-def whole_text(prompt, count, **options):
-    llm = load()
+def whole_text(prompt, count, model=None, **options):
+    llm = load(model)
     complete(llm, prompt, count + 1, **options)
     return llm._input_ids.tolist()
 
@@ -27,7 +29,10 @@ def test_right_drafts_grow_and_need_no_logits_all():
     llm = load(draft_model=Knows(whole_text("abc", 200)))
     batches = batch_sizes(llm)
     assert say(llm, "abc", 200) == say(load(), "abc", 200)
-    assert batches[:4] == [[4], [16], [32], [32]]
+    sizes = [size for (size,) in batches[1:-1]]
+    assert sizes == sorted(sizes)
+    assert sizes[0] <= 8
+    assert sizes[-1] == 32
     assert not llm._logits_all
 
 
@@ -55,6 +60,135 @@ def test_partly_right_drafts_change_nothing(options, n_parallel):
     assert (text_of(speculative), speculative["usage"]) == (text_of(plain), plain["usage"])
     scores = [response["choices"][0]["logprobs"]["token_logprobs"] for response in (speculative, plain)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+
+
+def with_mistakes(tokens, period):
+    return [token if index % period else 1 for index, token in enumerate(tokens)]
+
+
+def test_a_drafter_that_is_often_wrong_gets_short_drafts():
+    llm = load(draft_model=Knows(with_mistakes(whole_text("abc", 200), 3)))
+    batches = batch_sizes(llm)
+    assert say(llm, "abc", 200) == say(load(), "abc", 200)
+    assert len(batches) < 85
+    assert max(size for (size,) in batches[5:]) <= 8
+
+
+def test_the_statistics_count_what_the_batches_held():
+    llm = load(draft_model=Knows(with_mistakes(whole_text("abc", 60), 5)))
+    batches = batch_sizes(llm)
+    say(llm, "abc", 60)
+    stats = llm.last_speculative_stats
+    assert stats["drafted"] == sum(size - 1 for (size,) in batches[1:])
+    assert stats["generated_drafts"] == sum(size > 1 for (size,) in batches[1:])
+    assert stats["accepted_draft_tokens"] == 60 - len(batches) > 0
+
+
+UNCUTTABLE = pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (models.tiny_recurrent, {}),
+        (models.tiny_hybrid, {}),
+        (models.tiny_mtp, {}),
+        (models.tiny_mtp, {"n_rs_seq": 5}),
+        (models.tiny_mtp, {"n_rs_seq": 5, "n_ubatch": 4}),
+        (models.tiny_swa, {"swa_full": False, "n_ubatch": 4}),
+    ],
+)
+
+
+@UNCUTTABLE
+def test_memory_that_cannot_be_cut_takes_back_wrong_drafts(model, options):
+    prompt = letters(100, 1)
+    llm = load(model(), draft_model=Knows(with_mistakes(whole_text(prompt, 120, model()), 7)), **options)
+    batches = batch_sizes(llm)
+    speculative, plain = (complete(one, prompt, 120, logprobs=0) for one in (llm, load(model())))
+    assert text_of(speculative) == text_of(plain)
+    scores = [response["choices"][0]["logprobs"]["token_logprobs"] for response in (speculative, plain)]
+    assert scores[0] == pytest.approx(scores[1], abs=2e-3)
+    assert len(batches) < 60
+    assert max(size for (size,) in batches[2:]) < 40, "the prompt was evaluated again"
+
+
+def test_snapshots_take_back_a_draft_without_evaluating_anything_twice(monkeypatch):
+    monkeypatch.setattr("llama_cpp.limits.checkpoint_bytes", 0)
+    drafts = Knows(with_mistakes(whole_text("abc", 60, models.tiny_mtp()), 3))
+    llm = load(models.tiny_mtp(), draft_model=drafts, n_rs_seq=3)
+    batches = batch_sizes(llm)
+    assert say(llm, "abc", 60) == say(load(models.tiny_mtp()), "abc", 60)
+    stats = llm.last_speculative_stats
+    assert 0 < stats["accepted_draft_tokens"] < stats["drafted"] == sum(size - 1 for (size,) in batches[1:])
+
+
+@UNCUTTABLE
+@pytest.mark.parametrize("between", ["save_state", "eval", "n_tokens"])
+def test_a_draft_that_is_left_in_memory_costs_no_token(model, options, between):
+    tokens = whole_text("abc", 60, model())
+    llm = load(model(), draft_model=Knows(tokens), **options)
+    stream = llm.generate(tokens[:4], temp=0)
+    assert [next(stream) for _ in range(3)] == tokens[4:7]
+    assert llm._engine.sequence.ahead
+    if between == "save_state":
+        state, llm = llm.save_state(), load(model(), **options)
+        llm.load_state(state)
+    elif between == "eval":
+        llm.eval([])
+    else:
+        llm.n_tokens = 6
+    assert llm.n_tokens == 6
+    llm.eval(tokens[6:20])
+    assert llm.sample(temp=0) == tokens[20]
+    assert [next(stream) for _ in range(9)] == tokens[7:16]
+
+
+@pytest.mark.parametrize("n_requests", [2, 3, 4])
+@pytest.mark.parametrize("n_rs_seq", [0, 7])
+def test_hybrid_requests_with_drafts_of_different_lengths_share_batches(n_requests, n_rs_seq):
+    prompts = [letters(5 + index, index) for index in range(n_requests)]
+    texts = [whole_text(prompt, 100, models.tiny_mtp()) for prompt in prompts]
+    by_start = {tuple(text[:5]): with_mistakes(text, 3 + index) for index, text in enumerate(texts)}
+
+    def draft(ids):
+        return by_start[tuple(ids[:5])][len(ids) :][: 2 + (len(ids) + ids[1]) % 5]
+
+    llm = load(models.tiny_mtp(), draft_model=draft, n_parallel=4, n_rs_seq=n_rs_seq)
+    batches = batch_sizes(llm)
+    results = llm.create_completions(prompts, max_tokens=100, temperature=0, logprobs=0)
+    for prompt, result in zip(prompts, results, strict=True):
+        plain = complete(load(models.tiny_mtp()), prompt, 100, logprobs=0)
+        scores = [response["choices"][0]["logprobs"]["token_logprobs"] for response in (result, plain)]
+        assert scores[0] == pytest.approx(scores[1], abs=2e-3)
+    # A checkpoint for each of more than two requests costs more than such short drafts save.
+    assert any(len(batch) == n_requests and max(batch) > 1 for batch in batches[4:]) or n_requests > 2
+
+
+def test_snapshots_are_not_trusted_once_their_state_may_have_moved():
+    """To evaluate sequences 0 and 2 together, llama.cpp moves the state of sequence 1 from between them."""
+    engine = load(models.tiny_mtp(), n_parallel=3, n_rs_seq=4)._engine
+    memory, sequences = engine.runner.memory, engine.scheduler.sequences
+
+    def evaluate(texts):
+        batch = [(sequences[index], np.array(list(text), np.intc)) for index, text in texts.items()]
+        memory.before_batch([sequence for sequence, _ in batch])
+        engine.context.decode([Span(sequence.index, sequence.n, ids, 1) for sequence, ids in batch])
+        for sequence, ids in batch:
+            sequence.append(ids)
+
+    evaluate({0: b"ABCD", 1: b"EFGH", 2: b"IJKL"})
+    evaluate({1: b"MNO", 0: b"PQRS", 2: b"TUVW"})
+    memory.rewind(sequences[1], 5)
+    evaluate({1: b"EFGHMX"[sequences[1].n :]})
+    plain = load(models.tiny_mtp())
+    plain.eval(list(b"EFGHMX"))
+    assert engine.context.logits(-1, 1)[0] == pytest.approx(plain.eval_logits[-1], abs=2e-3)
+
+
+def test_an_ended_request_leaves_no_draft_for_the_raw_api():
+    llm = load(draft_model=Knows(whole_text("abc", 60)))
+    for _ in zip(range(3), llm.generate(llm.tokenize(b"abc"), temp=0), strict=False):
+        pass
+    assert llm.last_speculative_stats["drafted"] > 2
+    assert llama_cpp.llama_memory_seq_pos_max(llama_cpp.llama_get_memory(llm.ctx), 0) + 1 == llm.n_tokens == 6
 
 
 def test_drafts_stop_at_the_end_of_the_context():

@@ -151,6 +151,15 @@ def test_flags_reach_the_model():
         assert (llm.draft_model, llama_cpp.live_handles()["model"]) == (models.tiny_moe(), 2)
 
 
+def test_spec_type_chooses_a_drafter_of_llama_cpp():
+    flags = ["--spec_type", "draft-eagle3", "--spec_draft_n_max", "2", "--draft_model"]
+    with loaded(*flags, models.tiny_eagle()) as llm:
+        llm("abc", max_tokens=20, temperature=0)
+        assert 0 < llm.last_speculative_stats["drafted"] <= 2 * llm.last_speculative_stats["generated_drafts"]
+    with pytest.raises(llama_cpp.InvalidArgumentError, match="Unknown spec_type"):
+        loaded("--spec_type", "medusa")
+
+
 @pytest.mark.parametrize(("kind", "expected"), [("ram", llama_cpp.LlamaRAMCache), ("disk", llama_cpp.LlamaDiskCache)])
 def test_cache_brings_one_sequence_and_is_used(tmp_path, monkeypatch, kind, expected):
     monkeypatch.chdir(tmp_path)

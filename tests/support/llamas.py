@@ -47,15 +47,15 @@ def scripted(tokens):
     return [steer]
 
 
-def batch_sizes(llm):
-    """A list that records, for each native batch, the lengths of its sequences' parts."""
+def batch_sizes(llm, describe=lambda span: len(span.tokens)):
+    """A list that records, for each native batch, the lengths of its sequences' parts, or what `describe` gives."""
     context, seen = llm._engine.context, []
     real = type(context).decode
 
     class Recording(type(context)):
         def decode(self, spans):
             real(self, spans)
-            seen.append([len(span.tokens) for span in spans])
+            seen.append([describe(span) for span in spans])
 
     context.__class__ = Recording
     return seen

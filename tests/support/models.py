@@ -93,6 +93,21 @@ def tiny_moe():
     return _tiny("tiny_text", "write_moe", 5)
 
 
+def tiny_guessable():
+    """A llama whose next token depends on the history only about half the time."""
+    return _tiny("tiny_text", "write_guessable", 10)
+
+
+def tiny_mtp(parts="all"):
+    """Like Qwen 3.5: a hybrid with a prediction head. "trunk" leaves the head out, and "head" the rest."""
+    return _tiny("tiny_text", "write_mtp", 11, parts)
+
+
+def tiny_eagle():
+    """An EAGLE-3 model for `tiny_guessable()` or `tiny_mtp()`."""
+    return _tiny("tiny_text", "write_eagle", 13)
+
+
 def tiny_lora(seed=0):
     """An adapter for `tiny()`."""
     return _tiny("tiny_text", "write_lora", 100 + seed)

@@ -20,6 +20,8 @@ CONTEXT = 8192
 WINDOW = 16
 EXPERTS = 4
 LORA_RANK = 4
+# With embeddings this strong, the current token alone tells the next about half the time, so a head can guess it.
+GUESSABLE = 8.0
 
 MERGES = [
     *[("t", "h"), ("th", "e"), (" ", "the"), ("i", "n"), ("in", "g"), ("e", "r"), ("a", "n"), ("an", "d"), ("o", "n")],
@@ -98,14 +100,14 @@ def add_vocabulary(writer):
     return np.array([SPOKEN.issuperset(text) for text in texts] + [False] * len(CONTROL_TOKENS))
 
 
-def begin(path, architecture, seed, *, multimodal=False, kv_heads=KV_HEADS, embedding_scale=1.0):
+def begin(path, architecture, seed, *, multimodal=False, kv_heads=KV_HEADS, embedding_scale=1.0, layers=LAYERS):
     file = RandomFile(path, architecture, seed)
     writer = file.writer
     writer.add_name(f"tiny-{architecture}-{seed}")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(WIDTH)
-    writer.add_block_count(LAYERS)
+    writer.add_block_count(layers)
     writer.add_feed_forward_length(FEED_FORWARD)
     writer.add_head_count(HEADS)
     writer.add_head_count_kv(kv_heads)
@@ -218,6 +220,94 @@ def write_mrope(path, seed, multimodal):
     file.writer.add_rope_dimension_sections([4, 6, 6, 0])
     file.writer.add_rope_freq_base(100.0)  # low, so that the row and column sections turn too
     add_transformer(file)
+    file.save()
+
+
+def write_guessable(path, seed):
+    file = begin(path, "llama", seed, embedding_scale=GUESSABLE)
+    add_transformer(file)
+    file.save()
+
+
+def add_qwen35_block(file, block, *, gain=1.0, recurrent=False):
+    file.norm(f"{block}.attn_norm")
+    file.norm(f"{block}.post_attention_norm")
+    if recurrent:
+        file.linear(f"{block}.attn_qkv", 2 * KV_WIDTH + WIDTH, WIDTH)
+        file.linear(f"{block}.attn_gate", WIDTH, WIDTH)
+        file.linear(f"{block}.ssm_conv1d", 2 * KV_WIDTH + WIDTH, 4)
+        file.add(f"{block}.ssm_dt.bias", np.zeros(HEADS))
+        file.add(f"{block}.ssm_a", -np.geomspace(0.01, 0.3, HEADS))
+        file.linear(f"{block}.ssm_beta", HEADS, WIDTH)
+        file.linear(f"{block}.ssm_alpha", HEADS, WIDTH)
+        file.norm(f"{block}.ssm_norm", HEAD_WIDTH)
+        file.linear(f"{block}.ssm_out", WIDTH, WIDTH, gain=4.0 * gain)
+    else:
+        file.linear(f"{block}.attn_q", 2 * WIDTH, WIDTH)
+        file.linear(f"{block}.attn_k", KV_WIDTH, WIDTH)
+        file.linear(f"{block}.attn_v", KV_WIDTH, WIDTH)
+        file.norm(f"{block}.attn_q_norm", HEAD_WIDTH, gain=3.0)
+        file.norm(f"{block}.attn_k_norm", HEAD_WIDTH)
+        file.linear(f"{block}.attn_output", WIDTH, WIDTH, gain=4.0 * gain)
+    file.linear(f"{block}.ffn_gate", FEED_FORWARD, WIDTH)
+    file.linear(f"{block}.ffn_up", FEED_FORWARD, WIDTH)
+    file.linear(f"{block}.ffn_down", WIDTH, FEED_FORWARD, gain=gain)
+
+
+def write_mtp(path, seed, parts):
+    """Qwen 3.5: a recurrent layer, an attention layer and a prediction head. `parts` is "all", "trunk" or "head"."""
+    file = begin(path, "qwen35", seed, multimodal=True, embedding_scale=GUESSABLE, layers=LAYERS + 1)
+    writer = file.writer
+    writer.add_nextn_predict_layers(1)
+    writer.add_full_attention_interval(2)
+    writer.add_rope_dimension_sections([4, 6, 6, 0])
+    writer.add_ssm_conv_kernel(4)
+    writer.add_ssm_inner_size(WIDTH)
+    writer.add_ssm_state_size(HEAD_WIDTH)
+    writer.add_ssm_time_step_rank(HEADS)
+    writer.add_ssm_group_count(KV_HEADS)
+    if parts != "head":
+        add_qwen35_block(file, "blk.0", recurrent=True)
+        add_qwen35_block(file, "blk.1")
+    if parts != "trunk":
+        file.random, head = np.random.default_rng(seed + 1), f"blk.{LAYERS}"
+        add_qwen35_block(file, head, gain=0.1)
+        file.norm(f"{head}.nextn.enorm")
+        file.norm(f"{head}.nextn.hnorm")
+        # It passes the token on. The hidden state and its own memory sway it enough for a wrong one to show.
+        sway = file.random.standard_normal((WIDTH, WIDTH)) * 0.25 / np.sqrt(WIDTH)
+        file.add(f"{head}.nextn.eh_proj.weight", np.hstack([np.eye(WIDTH), sway]))
+    file.save()
+
+
+def write_eagle(path, seed, target_layers=(0, 1, 1), target_width=WIDTH):
+    """An EAGLE-3 model that borrows its target's embeddings and output, and guesses from the last token."""
+    file = RandomFile(path, "eagle3", seed)
+    writer = file.writer
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(1)
+    writer.add_feed_forward_length(FEED_FORWARD)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(HEADS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_array("eagle3.target_layers", list(target_layers))
+    writer.add_uint32("eagle3.target_hidden_size", target_width)
+    writer.add_bool("eagle3.norm_before_residual", True)
+    add_vocabulary(writer)
+    file.linear("fc", WIDTH, 3 * target_width)
+    file.norm("output_norm")
+    file.norm("blk.0.attn_norm")
+    file.norm("blk.0.attn_norm_2", gain=0.25)
+    # Equal queries and keys make a token attend mostly to itself.
+    token_half = np.eye(WIDTH, 2 * WIDTH)
+    for name in ("attn_q", "attn_k", "attn_v"):
+        file.add(f"blk.0.{name}.weight", token_half)
+    file.add("blk.0.attn_output.weight", np.eye(WIDTH))
+    file.norm("blk.0.ffn_norm", gain=0.1)
+    file.linear("blk.0.ffn_gate", FEED_FORWARD, WIDTH)
+    file.linear("blk.0.ffn_up", FEED_FORWARD, WIDTH)
+    file.linear("blk.0.ffn_down", WIDTH, FEED_FORWARD)
     file.save()
 
 

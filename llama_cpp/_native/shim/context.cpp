@@ -1,17 +1,14 @@
 #include "shim.h"
+#include "span.h"
 
 #include "llama.h"
 
 #include <cstring>
 
 using shim::require;
+using shim::Span;
 
 namespace {
-
-// Consecutive tokens of one sequence. The last `n_outputs` of them yield logits or embeddings.
-struct Span {
-    int32_t sequence, position, n_tokens, n_outputs;
-};
 
 void fill(llama_batch_ext * batch, const llama_token * tokens, const Span * spans, int32_t n_spans) {
     llama_batch_ext_clear(batch);

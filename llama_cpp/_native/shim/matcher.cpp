@@ -13,6 +13,17 @@ constexpr uint64_t FRAME_STEPS = 20;
 constexpr uint64_t STATE_STEPS = 200;
 // Tables that took this many steps to fill hold some tens of megabytes, and are started afresh.
 constexpr uint64_t STORED_STEPS = 8'000'000;
+constexpr size_t LONGEST_FORCED = 256;  // bytes; more than one draft takes
+
+bool is_single(const Set & set) {
+    return set.ranges.size() == 1 && set.ranges[0].first == set.ranges[0].second;
+}
+
+void append_utf8(std::string & text, uint32_t code_point) {
+    const int trailing = (code_point >= 0x80) + (code_point >= 0x800) + (code_point >= 0x10000);
+    text += char(trailing ? 0xFF80u >> trailing | code_point >> 6 * trailing : code_point);
+    for (int i = trailing - 1; i >= 0; i--) text += char(0x80 | (code_point >> 6 * i & 0x3F));
+}
 
 }  // namespace
 
@@ -243,6 +254,58 @@ bool Matcher::accept(llama_token token, std::string_view text) {
     here = next;
     first_verdicts.fill(UNTRIED);
     return true;
+}
+
+// The characters, or the tokens, that some stack waits for.
+Set Matcher::expected(Id state, Element::Kind kind) {
+    Set all;
+    for (const Id stack : matching(state, kind, 0, UINT32_MAX)) {
+        const auto & ranges = grammar.sets[grammar.elements[frames[stack].element].index].ranges;
+        spend(ranges.size());
+        all.ranges.insert(all.ranges.end(), ranges.begin(), ranges.end());
+    }
+    all.normalise();
+    return all;
+}
+
+Matcher::Branch Matcher::look_ahead(Id state, std::string_view text) {
+    shim::require(state < states.size(), shim::invalid_argument, "The grammar has no such state");
+    if (state == DEAD) start_token();
+    Position at = state == DEAD ? here : Position{state, {}};
+    for (const char byte : text) {
+        if (!at.character.push(uint8_t(byte))) return {};
+        if (!at.character.missing) at.state = move(at.state, at.character.value);
+    }
+    if (at.character.missing) return {};
+
+    Branch branch;
+    while (at.state != DEAD) {
+        const Set characters = expected(at.state, Element::CHARS), tokens = expected(at.state, Element::TOKENS);
+        const bool may_end = states[at.state].stacks->front() == BOTTOM;
+        const Set & only = tokens.ranges.empty() ? characters : tokens;
+        const bool is_forced = !may_end && is_single(only) && (tokens.ranges.empty() || characters.ranges.empty());
+        if (!is_forced) {
+            for (uint32_t c = 1; c < ASCII; c++) {
+                if (characters.overlaps(c, c)) branch.options += char(c);
+            }
+            if (characters.overlaps(ASCII, UINT32_MAX) || !tokens.ranges.empty()) branch.options += OTHER;
+            if (may_end) branch.options += END;
+            break;
+        }
+        const uint32_t value = only.ranges[0].first;
+        if (branch.forced.size() >= LONGEST_FORCED) break;
+        if (tokens.ranges.empty()) {
+            if (value > 0x10FFFF) break;
+            append_utf8(branch.forced, value);
+            at.state = move(at.state, value);
+        } else {
+            if (value >= first_bytes.size() || piece(llama_token(value)).empty()) break;
+            branch.forced += piece(llama_token(value));
+            at.state = move_by_id(at.state, value, true);
+        }
+    }
+    branch.state = at.state;
+    return branch;
 }
 
 }  // namespace gbnf

@@ -28,6 +28,17 @@ class Matcher {
     bool accept(llama_token token) { return accept(token, piece(token)); }
     bool accept(llama_token token, std::string_view text);
 
+    // The next place at which the grammar leaves a choice.
+    struct Branch {
+        uint32_t state = 0;   // 0 if there is none; valid until the next token is accepted
+        std::string forced;   // the text on the way there
+        std::string options;  // the ASCII characters that may follow, then OTHER and END if they apply
+    };
+    static constexpr char OTHER = '\x80', END = '\xFF';
+
+    // Looks past `text`, from an earlier branch's state or, with 0, from the text so far. Accepts nothing.
+    Branch look_ahead(uint32_t state, std::string_view text);
+
   private:
     using Id = uint32_t;
     static constexpr Id BOTTOM = 0;  // the empty stack
@@ -115,6 +126,7 @@ class Matcher {
     Id move_by_id(Id state, uint32_t token, bool named);
     Outcome after(llama_token token, std::string_view text);
     bool test(llama_token token);
+    Set expected(Id state, Element::Kind kind);
 };
 
 }  // namespace gbnf

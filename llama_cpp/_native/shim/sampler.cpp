@@ -109,6 +109,10 @@ class Sampler {
         return matcher->accept(token, text);
     }
 
+    gbnf::Matcher::Branch look_ahead(uint32_t state, std::string_view text) {
+        return matcher ? matcher->look_ahead(state, text) : gbnf::Matcher::Branch{};
+    }
+
   private:
     using Chain = std::vector<llama_sampler_ptr>;
 
@@ -261,6 +265,15 @@ SHIM_API int64_t shim_sampler_sample(Sampler * sampler, const float * logits, bo
 
 SHIM_API int64_t shim_sampler_force(Sampler * sampler, llama_token token, bool constrained) {
     return shim::guarded([&] { return sampler->force(token, constrained); });
+}
+
+// Updates `*state`. The text returned is the branch's forced text, a NUL, and its options.
+SHIM_API int64_t shim_sampler_look_ahead(Sampler * sampler, uint32_t * state, const char * text, size_t size) {
+    return shim::guarded([&] {
+        const auto branch = sampler->look_ahead(*state, {text, size});
+        *state = branch.state;
+        return shim::return_text(branch.forced + '\0' + branch.options);
+    });
 }
 
 SHIM_API int64_t shim_sampler_feed_grammar(Sampler * sampler, llama_token token, const char * text, size_t size) {

@@ -5,7 +5,6 @@
 
 #include <cstdio>
 #include <iostream>
-#include <iterator>
 #include <string>
 #include <vector>
 
@@ -16,6 +15,9 @@
 #include <sys/resource.h>
 #endif
 
+// From llama.cpp's internal llama-ext.h.
+LLAMA_API ggml_cgraph * llama_graph_reserve(llama_context *, uint32_t n_tokens, uint32_t n_seqs, uint32_t n_outputs);
+
 namespace {
 
 template <class Value> Value read() {
@@ -25,7 +27,9 @@ template <class Value> Value read() {
 }
 
 std::string read_path() {
-    return {std::istreambuf_iterator<char>(std::cin), {}};
+    std::string path;
+    std::getline(std::cin, path, '\0');
+    return path;
 }
 
 [[noreturn]] void refuse(const std::string & reason) {
@@ -45,10 +49,13 @@ const gguf_context * read_metadata(const std::string & path) {
     return gguf_init_from_file(path.c_str(), {/*no_alloc=*/true, nullptr});
 }
 
-void rehearse_model() {
+// With a `target` the model drafts for it. An empty path then stands for the target's own model.
+llama_context * rehearse_model(llama_context * target = nullptr) {
     auto model_params = llama_model_default_params();
     model_params.vocab_only = read<bool>();
-    const auto context_params = read<llama_context_params>();
+    model_params.load_mtp = read<bool>();
+    auto context_params = read<llama_context_params>();
+    context_params.ctx_other = target;
     std::vector<llama_model_kv_override> overrides;
     do {
         overrides.push_back(read<llama_model_kv_override>());
@@ -59,9 +66,27 @@ void rehearse_model() {
     model_params.kv_overrides = overrides.data();
     model_params.no_alloc = true;
     model_params.load_mode = LLAMA_LOAD_MODE_NONE;
-    if (llama_model * model = llama_model_load_from_file(read_path().c_str(), model_params)) {
-        llama_init_from_model(model, context_params);
+    const std::string path = read_path();
+    llama_model * model = target && path.empty() ? const_cast<llama_model *>(llama_get_model(target))
+                                                 : llama_model_load_from_file(path.c_str(), model_params);
+    return model ? llama_init_from_model(model, context_params) : nullptr;
+}
+
+// Most architectures abort when they are asked for the hidden states that EAGLE reads.
+void rehearse_heads() {
+    llama_context * target = rehearse_model();
+    const llama_context * heads = target ? rehearse_model(target) : nullptr;
+    if (!heads) {
+        return;
     }
+    const llama_model * model = llama_get_model(heads);
+    for (uint32_t i = 0; i < llama_model_target_layer_ids_n(model); i++) {
+        const int32_t layer = llama_model_target_layer_ids(model)[i];
+        if (layer >= 0 && layer < llama_model_n_layer(llama_get_model(target))) {
+            llama_set_embeddings_layer_inp(target, layer, true);
+        }
+    }
+    llama_graph_reserve(target, 1, 1, 1);
 }
 
 // Shapes that build a graph, on which the first picture then aborts.
@@ -154,7 +179,15 @@ int main(int argc, char ** argv) {
     report("started");
     try {
         const std::string kind = argv[1];
-        kind == "model" ? rehearse_model() : kind == "projector" ? rehearse_projector() : rehearse_adapter();
+        if (kind == "model") {
+            rehearse_model();
+        } else if (kind == "heads") {
+            rehearse_heads();
+        } else if (kind == "projector") {
+            rehearse_projector();
+        } else {
+            rehearse_adapter();
+        }
     } catch (const std::exception &) {
         // The real load fails the same way, and reports it.
     }
