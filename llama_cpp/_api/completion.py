@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from .._engine.callbacks import LogitsProcessorList
@@ -15,7 +15,7 @@ from .._engine.picker import LogitBias, callables
 from .._engine.prompt import Prompt
 from .._engine.scope import Scope
 from .._engine.text import Piece, TextStream
-from .._errors import InvalidArgumentError, StateError
+from .._errors import CancelledError, InvalidArgumentError, StateError
 from .._native.log import logger
 from .job import Job
 from .prompts import completion_prompt
@@ -183,7 +183,8 @@ class _Completion:
         counts = len(prompt), self._job.report.cached_tokens or 0, len(self._generated)
         logger.info("%d prompt tokens (%d cached) and %d generated in %.3f s", *counts, seconds)
         if self._cache is not None and self._finish != "abort":
-            self._cache[[*prompt, *self._generated]] = self._llama.save_state()
+            with suppress(CancelledError):  # saving may evaluate a few tokens again, and the text is complete
+                self._cache[[*prompt, *self._generated]] = self._llama.save_state()
 
     def _response(self, text: str, entries: list[Entry] | None, finish: str | None) -> dict[str, Any]:
         logprobs = as_logprobs(entries) if self._scoring and entries is not None else None

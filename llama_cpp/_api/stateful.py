@@ -27,6 +27,7 @@ from .drafting import drafter_for
 from .job import take_job
 
 if TYPE_CHECKING:
+    from .._engine.adapters import Adapters
     from .._engine.callbacks import LogitsProcessorList, StoppingCriteriaList
     from .._engine.state import LlamaState
     from ..llama_grammar import LlamaGrammar
@@ -247,14 +248,10 @@ class Stateful(LlamaBase):
 
     def _take_back_draft(self) -> None:
         """Going back to a checkpoint would lower `n_tokens`, so the tokens after it are evaluated again."""
-        engine = self._engine
-        if (
-            engine.sequence.holds_draft
-            and self.n_tokens
-            and engine.n_parallel == 1
-            and engine.runner.memory.may_lose_cells
-        ):
-            self._evaluate((), for_logits=True)
+        runner, sequence = self._engine.runner, self._engine.sequence
+        at_risk = sequence.holds_draft and sequence.n and runner.memory.may_lose_cells and self.n_parallel == 1
+        if at_risk and (adapters := runner.adapters) and adapters.tag == sequence.adapters:
+            self._evaluate((), for_logits=True, adapters=adapters)
 
     def _as_prompt(self, tokens: Iterable[int]) -> Prompt:
         if isinstance(tokens, Prompt):
@@ -266,7 +263,7 @@ class Stateful(LlamaBase):
         except TypeError as error:
             raise ArgumentTypeError(f"Tokens must be a sequence of integers: {error}.") from None
 
-    def _evaluate(self, added: Sequence[int], *, for_logits: bool = False) -> None:
+    def _evaluate(self, added: Sequence[int], *, for_logits: bool = False, adapters: Adapters | None = None) -> None:
         engine = self._engine
         scope = engine.begin_call()
         ids = np.concatenate((self._input_ids, np.array(added, np.intc)))
@@ -274,6 +271,7 @@ class Stateful(LlamaBase):
             ids, [span for span in engine.sequence.spans if span.end <= self.n_tokens], scope
         )
         request.on_sequence_zero = request.keeps_adapters = True
+        request.adapters = adapters or request.adapters
         request.wants_embeddings = engine.context.params.embeddings and not for_logits
         for _ in engine.run(request):
             pass

@@ -21,6 +21,7 @@ _GAP_BEFORE = re.compile(rb'["\d\]}](\s*)([,:}\]])(?=\s|$|["}\],])')
 _INDENT = re.compile(rb'[{\[]\n([ \t]+)["{\d]')
 _WORD = rb"(?:[\w\x80-\xff]|[@./:+'-]+(?=\w))"
 _REST_OF_WORD, _NEXT_WORD = re.compile(_WORD + b"+"), re.compile(rb",? (" + _WORD + b"+)")
+_REST_OF_PHRASE = re.compile(rb"\w*(?: \w{5,})*\W")
 _REST_OF_NUMBER = re.compile(rb"\d*(?:\.\d+)?")
 _ADDRESS = re.compile(rb"\.(?:com|org|net|edu|gov)$")
 
@@ -184,7 +185,8 @@ class JsonGuesser:
         """What follows the latest earlier `value` that starts a word, with capitals if the model has added them."""
         if (following := self._following(value)) or not value.istitle() or len(value) < 4:
             return following
-        return (value + self._following(value.lower())).title()[len(value) :]
+        phrase = _REST_OF_PHRASE.match(self._following(value.lower()))
+        return (value + phrase[0]).title()[len(value) :] if phrase else b""
 
     def _following(self, value: bytes) -> bytes:
         text = self._text

@@ -103,9 +103,11 @@ class Memory:
         if self._cuts_anywhere:
             return context.n_batch, context.n_batch
         revocable = max(context.n_rs_seq + 1 - n_pending, 0) if n_sequences <= _MOST_SEQUENCES_WITH_SNAPSHOTS else 0
-        if n_pending > _MOST_REPLAYED or context.state_size(sequence.index, partial=True) > limits.checkpoint_bytes:
+        # As in `prepare`, no checkpoint lies at the end of media.
+        if n_pending > _MOST_REPLAYED or (sequence.spans and sequence.spans[-1].end == sequence.n):
             return revocable, revocable
-        return revocable, context.n_batch
+        fits = context.state_size(sequence.index, partial=True) <= limits.checkpoint_bytes
+        return revocable, context.n_batch if fits else revocable
 
     def checkpoint_for_draft(self, sequence: Sequence) -> None:
         if sequence.n and sequence.n not in sequence.checkpoints:

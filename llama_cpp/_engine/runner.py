@@ -36,7 +36,8 @@ class Runner:
         self.scheduler = Scheduler(n_parallel, context.n_ctx, context.n_batch, shares_cells=self.memory.shares_cells)
         self.encoder_cache = EncoderCache()
         self.in_flight: list[Request] = []
-        self._adapters: Adapters | None = Adapters()
+        # Those that the context is set to, if that is known.
+        self.adapters: Adapters | None = Adapters()
         self._batch_cost = BatchCost.of(context.model)
 
     @cached_property
@@ -83,10 +84,10 @@ class Runner:
             self.scheduler.suspend(request)
 
     def use_adapters(self, adapters: Adapters) -> None:
-        if adapters != self._adapters:
-            self._adapters = None
+        if adapters != self.adapters:
+            self.adapters = None
             self.context.use_adapters(adapters.scaled)
-            self._adapters = adapters
+            self.adapters = adapters
 
     def _place(self, request: Request, sequence: Sequence, donor: Sequence | None) -> None:
         self.suspend(sequence)

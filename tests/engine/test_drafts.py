@@ -7,6 +7,7 @@ from llama_cpp._native.context import Span
 from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
 from tests.support import models
 from tests.support.llamas import batch_sizes, complete, letters, load, say, text_of
+from tests.support.tiny_text import write_lora
 
 
 class Knows(LlamaDraftModel):
@@ -141,6 +142,18 @@ def test_a_draft_that_is_left_in_memory_costs_no_token(model, options, between):
     assert [next(stream) for _ in range(9)] == tokens[7:16]
 
 
+def test_a_state_saved_over_a_draft_keeps_the_requests_adapter(tmp_path):
+    write_lora(tmp_path / "style.gguf", 1, "gemma3")
+    states = []
+    for draft_model in (None, lambda ids: [1, 1]):
+        llm = load(models.tiny_swa(), swa_full=False, draft_model=draft_model)
+        llm.load_lora("style", tmp_path / "style.gguf")
+        say(llm, "abc", lora="style", stopping_criteria=lambda ids, _: len(ids) > 4)
+        assert llm._engine.sequence.holds_draft == bool(draft_model)
+        states.append(llm.save_state())
+    assert (states[0].fingerprint, states[0].n_tokens) == (states[1].fingerprint, states[1].n_tokens)
+
+
 @pytest.mark.parametrize("n_requests", [2, 3, 4])
 @pytest.mark.parametrize("n_rs_seq", [0, 7])
 def test_hybrid_requests_with_drafts_of_different_lengths_share_batches(n_requests, n_rs_seq):
@@ -164,7 +177,8 @@ def test_hybrid_requests_with_drafts_of_different_lengths_share_batches(n_reques
 
 def test_snapshots_are_not_trusted_once_their_state_may_have_moved():
     """To evaluate sequences 0 and 2 together, llama.cpp moves the state of sequence 1 from between them."""
-    engine = load(models.tiny_mtp(), n_parallel=3, n_rs_seq=4)._engine
+    llm = load(models.tiny_mtp(), n_parallel=3, n_rs_seq=4)
+    engine = llm._engine
     memory, sequences = engine.runner.memory, engine.scheduler.sequences
 
     def evaluate(texts):

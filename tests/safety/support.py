@@ -24,6 +24,7 @@ KINDS = {
     "recurrent": models.tiny_recurrent,
     "hybrid": models.tiny_hybrid,
     "window": models.tiny_swa,
+    "heads": models.tiny_mtp,
     "vision": models.tiny_vision,
     "mrope": models.tiny_mrope,
 }

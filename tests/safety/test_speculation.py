@@ -10,6 +10,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding, SpecConfig
 from tests.engine.test_speculative import DRAFTERS
 from tests.safety.support import alive, in_child, on_thread, same
 from tests.safety.test_faults import each_call_failing
+from tests.safety.test_interrupts import interrupt_at, points_of
 from tests.support import models
 from tests.support.llamas import complete, load, say
 
@@ -98,6 +99,23 @@ def test_each_native_call_of_a_load_and_of_a_request_fails(name):
             same((say(llm, "abc", 12, grammar=grammar), alive()), (usual, before), call)
             calls.add(call)
     assert "shim_sampler_look_ahead" in calls
+
+
+@SOME_DRAFTERS
+@in_child
+def test_ctrl_c_anywhere_in_a_request_with_drafts(name):
+    grammar = LlamaGrammar.from_string('root ::= ([ -~]{8} "FORCED TEXT")+')
+
+    def action():
+        text = say(llm, "abc", 40, grammar=grammar)
+        llm.load_state(llm.save_state())
+        return text
+
+    with drafting(name, jump_forward=True) as llm:
+        usual, before = action(), alive()
+        for point in points_of(action, 80):
+            _, place = interrupt_at(point, action)
+            same((on_thread(action)(), alive()), (usual, before), place)
 
 
 @SOME_DRAFTERS

@@ -17,6 +17,7 @@ from hypothesis.stateful import (
 
 from llama_cpp import ClosedError, LlamaError, StateError
 from llama_cpp.llama_multimodal import MTMDChatHandler
+from llama_cpp.llama_speculative import SpecConfig
 from tests.safety.support import (
     KINDS,
     PROMPT,
@@ -73,7 +74,21 @@ def pick(items, choice):
     return items[choice % len(items)]
 
 
-def machine(kinds):
+def mostly_right_drafts(kind):
+    texts = []
+    with load(kind, n_ctx=256) as llm:
+        for number in range(len(TEXTS) + len(PICTURES)):
+            ask(llm, kind, (number, 40))
+            texts.append(llm._input_ids.clip(0).tolist())
+
+    def draft(ids):
+        rest = next((text[len(ids) :] for text in texts if text[: len(ids)] == ids.tolist()), [])
+        return [token if index % 6 else 1 for index, token in enumerate(rest, len(ids))]
+
+    return draft
+
+
+def machine(kinds, **drafting):
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
@@ -89,7 +104,7 @@ def machine(kinds):
         def load(self, kind, shape, shares_handler):
             shared = shares_handler and kind in SEEING
             handler = {"mmproj_path": None, "chat_handler": self.handlers[kind]} if shared else {}
-            self.instances.append(Instance(load(kind, n_ctx=256, **shape, **handler), kind))
+            self.instances.append(Instance(load(kind, n_ctx=256, **shape, **handler, **drafting), kind))
 
         @rule(choice=choices, question=questions)
         def complete(self, choice, question):
@@ -166,7 +181,8 @@ def machine(kinds):
         @invariant()
         def handles_belong_to_someone(self):
             counts, n_open = alive(), len(self.instances)
-            same((counts.get("model", 0), counts.get("context", 0), counts.get("bitmap", 0)), (n_open, n_open, 0))
+            contexts = n_open * (1 + ("speculative" in drafting))
+            same((counts.get("model", 0), counts.get("context", 0), counts.get("bitmap", 0)), (n_open, contexts, 0))
             assert counts.get("projector", 0) <= n_open
             assert max(counts.get("sampler", 0), counts.get("chunks", 0)) <= len(self.streams), counts
 
@@ -183,6 +199,17 @@ def machine(kinds):
 @pytest.mark.parametrize("kinds", ["attention", "recurrent", "hybrid", "window", "mrope", "vision mrope attention"])
 @in_child
 def test_any_history_answers_as_a_fresh_instance(kinds):
+    run(machine(kinds.split()))
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "window", "mrope", "heads"])
+@in_child
+def test_drafts_change_no_answer_in_any_history(kind):
+    drafting = {"speculative": SpecConfig("mtp")} if kind == "heads" else {"draft_model": mostly_right_drafts(kind)}
+    run(machine([kind], **drafting))
+
+
+def run(state_machine):
     options = settings(
         max_examples=3 if SANITIZED else 15,
         stateful_step_count=40,
@@ -192,4 +219,4 @@ def test_any_history_answers_as_a_fresh_instance(kinds):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(machine(kinds.split()), settings=options)
+    run_state_machine_as_test(state_machine, settings=options)

@@ -311,9 +311,9 @@ def write_eagle(path, seed, target_layers=(0, 1, 1), target_width=WIDTH):
     file.save()
 
 
-def write_lora(path, seed):
+def write_lora(path, seed, architecture="llama"):
     """An adapter for `write_llama`. It changes keys and values, so that a cache made without it is wrong."""
-    file = RandomFile(path, "llama", seed)
+    file = RandomFile(path, architecture, seed)
     file.writer.add_type(gguf.GGUFType.ADAPTER)
     file.writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     file.writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, LORA_RANK)
