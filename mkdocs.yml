@@ -16,6 +16,7 @@ nav:
   - Images, audio and video: media.md
   - Tools and structured output: tools.md
   - Sampling and grammars: sampling.md
+  - Speculation: speculation.md
   - Concurrency: concurrency.md
   - Embeddings and rerank: embeddings.md
   - Saved states and caches: state.md
