@@ -1,6 +1,6 @@
-# Our kernels in vendor/patches join ggml's CPU backends. llama.cpp's files stay as they are: two calls are renamed.
+# Our kernels in vendor/patches join ggml's CPU backends. llama.cpp's files stay as they are: three calls are renamed.
 # They lean on ggml's internal headers, so a user's own checkout is built without them.
-if(NOT GGML_LLAMAFILE OR EXISTS "${LLAMA_CPP_SOURCE_DIR}/.git" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(EXISTS "${LLAMA_CPP_SOURCE_DIR}/.git" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     return()
 endif()
 
@@ -14,4 +14,6 @@ foreach(backend IN LISTS backends)
 endforeach()
 set_property(SOURCE "${ggml_source}/ggml-cpu/ggml-cpu.c" DIRECTORY "${ggml_source}"
              APPEND PROPERTY COMPILE_DEFINITIONS
-             llamafile_sgemm=patched_sgemm ggml_compute_forward_flash_attn_ext=patched_attention)
+             ggml_cpu_extra_compute_forward=patched_compute_forward ggml_cpu_extra_work_size=patched_work_size)
+set_property(SOURCE "${ggml_source}/ggml-cpu/ggml-cpu.cpp" DIRECTORY "${ggml_source}"
+             APPEND PROPERTY COMPILE_DEFINITIONS ggml_backend_cpu_repack_buffer_type=patched_repack_buffer_type)

@@ -1,51 +1,26 @@
 """The CPU backend's flash attention, which is ours where the CPU has AVX2, against the formula in double precision."""
 
-import ctypes
 import random
-from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_float
 
 import numpy as np
-import pytest
 
-from llama_cpp import _library, llama_print_system_info
-from tests.support.process import run_python
+from tests.native.graphs import Graph, ggml, kernel_runs
+from tests.native.variants import each_variant, needs_our_kernels, run_with
 
-GGML_TYPES = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(np.int32): 26}
 SCALE = 0.25
-
-
-class InitParams(ctypes.Structure):
-    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
-
-
-def ggml(name, *arguments):
-    function = _library.load("ggml")[f"ggml_{name}"]
-    function.restype = c_void_p
-    return c_void_p(function(*arguments))
 
 
 def computed(q, k, v, mask=None, sinks=None, cells=None, n_threads=2):
     """`q`, `k`, `v` and the result are [slice, token or cell, head, size], as llama.cpp lays them out."""
-    context = ggml("init", InitParams(2**25))
-
-    def tensor(array):
-        made = ggml("new_tensor", context, GGML_TYPES[array.dtype], array.ndim, (c_int64 * 4)(*array.shape[::-1]))
-        ctypes.memmove(ggml("get_data", made), array.tobytes(), array.nbytes)
-        return made
-
-    try:
-        operands = [ggml("permute", context, tensor(array), 0, 2, 1, 3) for array in (q, k, v)]
+    with Graph() as graph:
+        tensor = graph.tensor
+        operands = [graph("permute", tensor(array), 0, 2, 1, 3) for array in (q, k, v)]
         operands += [None if mask is None else tensor(mask[:, None])] + ([] if cells is None else [tensor(cells)])
         name = "flash_attn_ext" if cells is None else "flash_attn_ext_rows"
-        node = ggml(name, context, *operands, c_float(SCALE), c_float(0), c_float(0))
+        node = graph(name, *operands, c_float(SCALE), c_float(0), c_float(0))
         ggml("flash_attn_ext_add_sinks", node, None if sinks is None else tensor(sinks))
-        ggml("build_forward_expand", graph := ggml("new_graph", context), node)
-        ggml("graph_compute_with_ctx", context, graph, c_int(n_threads))
-        result = np.empty((*q.shape[:3], v.shape[3]), np.float32)
-        ctypes.memmove(result.ctypes.data, ggml("get_data", node), result.nbytes)
-        return result
-    finally:
-        ggml("free", context)
+        return graph.result(node, (*q.shape[:3], v.shape[3]), n_threads)
 
 
 def expected(q, k, v, mask=None, sinks=None, cells=None):
@@ -85,12 +60,24 @@ def random_case(seed):
     return case
 
 
-@pytest.mark.parametrize("first_seed", range(0, 240, 60))
-def test_any_shape_and_mask_gives_the_formulas_result(first_seed):
-    for seed in range(first_seed, first_seed + 60):
+def check_random_cases(count):
+    for seed in range(int(count)):
         case = random_case(seed)
-        result = computed(**case, n_threads=1 + seed % 4)
+        result = computed(**case, n_threads=(1, 2, 3, 4, 7, 16)[seed % 6])
         np.testing.assert_allclose(result, expected(**case), atol=2e-5, err_msg=f"seed {seed}")
+    print(kernel_runs("FLASH_ATTN_EXT"))
+
+
+@each_variant
+def test_any_shape_and_mask_gives_the_formulas_result(variant):
+    count = 240 if variant == "installed" else 80
+    # Some head sizes stay with ggml.
+    assert int(run_with(variant, check_random_cases, count)) > count / 2
+
+
+@needs_our_kernels
+def test_the_kernel_can_be_turned_off():
+    assert int(run_with("stock", check_random_cases, 10)) == 0
 
 
 def test_scores_too_large_for_exp_pick_the_best_cell():
@@ -114,10 +101,7 @@ def three_tokens():
     return rng.standard_normal((1, 3, 6, 64), np.float32), k, v
 
 
-needs_our_kernel = pytest.mark.skipif(b"AVX2 = 1" not in llama_print_system_info(), reason="needs AVX2")
-
-
-@needs_our_kernel
+@needs_our_kernels
 def test_a_token_gets_the_same_bits_whatever_its_threads_batch_and_cells():
     q, k, v = three_tokens()
     used = np.random.default_rng(2).random(700) < 0.8
@@ -125,16 +109,3 @@ def test_a_token_gets_the_same_bits_whatever_its_threads_batch_and_cells():
     mask = np.tile(np.where(used, 0, -np.inf).astype(np.float16), (1, 3, 1))
     for n_threads in (2, 3, 8):
         np.testing.assert_array_equal(computed(q, k, v, mask, n_threads=n_threads)[:, :1], alone)
-
-
-def print_error():
-    print(np.abs(computed(*three_tokens()) - expected(*three_tokens())).max())
-
-
-@needs_our_kernel
-def test_the_kernel_is_in_use_and_can_be_turned_off():
-    """Only their rounding tells the two apart."""
-    code = f"from {__name__} import print_error; print_error()"
-    ours, stock = (float(run_python(code, env=env).stdout) for env in ({}, {"LLAMA_CPP_STOCK_KERNELS": "1"}))
-    assert ours != stock
-    assert max(ours, stock) < 1e-5
