@@ -259,9 +259,13 @@ class LlamaBase:
         *,
         mmproj_filename: str | None = None,
         revision: str | None = None,
+        quantize: str | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Load a model from the Hugging Face Hub, converting it once if the repository has no GGUF."""
+        """Load a model from the Hugging Face Hub, converting it once if the repository has no GGUF.
+
+        `quantize`, such as "Q4_K_M", makes that conversion smaller and faster to run.
+        """
         from .._hub import resolve
 
         files = resolve(
@@ -272,6 +276,7 @@ class LlamaBase:
             local_dir=local_dir,
             cache_dir=cache_dir,
             revision=revision,
+            quantize=quantize,
         )
         wants_projector = files.mmproj and not (kwargs.get("chat_handler") or kwargs.get("vocab_only"))
         projector: dict[str, Any] = {"mmproj_path": files.mmproj} if wants_projector else {}

@@ -1,4 +1,4 @@
-"""Turns a safetensors checkpoint into GGUF files with llama.cpp's converter, in a child process."""
+"""Turns a safetensors checkpoint into GGUF files with llama.cpp's converter and quantizer, in child processes."""
 
 import json
 import os
@@ -14,13 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from .. import llama_cpp as raw
-from .._errors import ModelLoadError
+from .._errors import InvalidArgumentError, ModelLoadError
 from .._library import library_folder
 from .._native.process import start_backend
 from .repository import Repository
 
 _WORKER = Path(__file__).with_name("worker.py")
-_PROGRESS = re.compile(r"Writing: +(\d+)%")
+# The converter's percentage, or the quantizer's count of tensors.
+_PROGRESS = re.compile(r"Writing: +(?P<percent>\d+)%|\[ *(?P<tensor>\d+)/ *(?P<tensors>\d+)\]")
+# Smaller types need an importance matrix, which only a run over sample text gives.
+QUANTIZATIONS = (
+    *("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS"),
+    *("Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
 # Data at the top and in sentence-transformers' numbered folders: no code, no pickles, no second copy of the weights.
 _CHECKPOINT_FILE = re.compile(
     r"README\.md|(\d+_\w+/)?(?!consolidated|adapter_)[^/]+\.(safetensors|json|txt|model|jinja|tiktoken)"
@@ -34,18 +40,24 @@ def checkpoint_files(files: Iterable[str]) -> list[str]:
     return needed if has_weights and "config.json" in needed else []
 
 
-def converted(repository: Repository) -> tuple[str, str | None, dict[str, Any]]:
-    """The model, projector and constructor options of a checkpoint. Each commit is converted once."""
+def checked_quantization(name: object) -> str:
+    if not isinstance(name, str) or name.upper() not in QUANTIZATIONS:
+        raise InvalidArgumentError(f"quantize must be one of {', '.join(QUANTIZATIONS)}, not {name!r:.80}.")
+    return name.upper()
+
+
+def converted(repository: Repository, quantize: str | None) -> tuple[str, str | None, dict[str, Any]]:
+    """The model, projector and constructor options of a checkpoint. Each commit is converted once for each type."""
     from filelock import FileLock
 
-    folder = repository.conversions / repository.commit
+    folder = repository.conversions / (f"{repository.commit}-{quantize}" if quantize else repository.commit)
     model, mmproj, options = folder / "model.gguf", folder / "mmproj.gguf", folder / "options.json"
     if not (model.is_file() and options.is_file()):
         _require_converter()
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.parent / ".lock"):
             if not (model.is_file() and options.is_file()):
-                _convert(repository, folder)
+                _convert(repository, folder, quantize)
     return str(model), str(mmproj) if mmproj.is_file() else None, json.loads(options.read_text())
 
 
@@ -58,7 +70,7 @@ def _require_converter() -> None:
         )
 
 
-def _convert(repository: Repository, folder: Path) -> None:
+def _convert(repository: Repository, folder: Path, quantize: str | None) -> None:
     """Make `folder`, whole or not at all. The caller holds the lock, so any other draft is a dead run's."""
     for stale in [folder, *folder.parent.glob(".draft-*")]:
         shutil.rmtree(stale, ignore_errors=True)
@@ -68,6 +80,8 @@ def _convert(repository: Repository, folder: Path) -> None:
     draft = folder.with_name(f".draft-{uuid.uuid4().hex}")
     try:
         run_converter(source, draft, repository.id, model_type="auto", projector_type=fastest_projector_type())
+        if quantize:
+            run_quantizer(draft, repository.id, quantize)
         (draft / "options.json").write_text(json.dumps(_implied_options(source)))
         for path in draft.iterdir():
             with path.open("rb+") as file:
@@ -96,9 +110,18 @@ def _implied_options(source: Path) -> dict[str, Any]:
 def run_converter(source: Path, target: Path, name: str, *, model_type: str, projector_type: str) -> None:
     """Write model.gguf, and mmproj.gguf if there is a projector, into `target`, which goes if this process dies."""
     target.mkdir(exist_ok=True)
-    arguments = [library_folder() / "converter", source.absolute(), target.absolute(), name, model_type, projector_type]
+    arguments = [library_folder() / "converter", source.absolute(), name, model_type, projector_type]
+    _run_worker("converter", f"Converting {name}", name, target, *arguments)
+
+
+def run_quantizer(folder: Path, name: str, quantization: str) -> None:
+    """Replace the model.gguf in `folder`, which goes if this process dies."""
+    _run_worker("quantizer", f"Quantizing {name} to {quantization}", name, folder, quantization)
+
+
+def _run_worker(tool: str, title: str, name: str, target: Path, *arguments: object) -> None:
     with subprocess.Popen(
-        [sys.executable, str(_WORKER), *map(str, arguments)],
+        [sys.executable, str(_WORKER), tool, str(target.absolute()), *map(str, arguments)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -108,7 +131,7 @@ def run_converter(source: Path, target: Path, name: str, *, model_type: str, pro
         start_new_session=True,  # It must outlive a signal to our process group, in order to clean up.
     ) as child:
         try:
-            last_lines = _follow(child.stdout or (), name)
+            last_lines = _follow(child.stdout or (), title)
             status = child.wait()
         except BaseException:
             child.kill()
@@ -116,21 +139,22 @@ def run_converter(source: Path, target: Path, name: str, *, model_type: str, pro
             raise
     if status != 0:
         raise ModelLoadError(
-            f"llama.cpp's converter failed on {name} with exit status {status}. "
-            f"Look for a GGUF repository of this model. The converter's last words:\n{last_lines}"
+            f"llama.cpp's {tool} failed on {name} with exit status {status}. "
+            f"Look for a GGUF repository of this model. The {tool}'s last words:\n{last_lines}"
         )
 
 
-def _follow(output: Iterable[str], name: str) -> str:
-    """Show the converter's progress as one of the Hub client's bars, and return the end of its log."""
+def _follow(output: Iterable[str], title: str) -> str:
+    """Show the worker's progress as one of the Hub client's bars, and return the end of its log."""
     from huggingface_hub.utils.tqdm import tqdm
 
     log: deque[str] = deque(maxlen=8)
     style = "{l_bar}{bar}| {elapsed}"
-    with tqdm(desc=f"Converting {name}", total=100, bar_format=style) as bar:  # type: ignore[no-untyped-call]
+    with tqdm(desc=title, total=100, bar_format=style) as bar:  # type: ignore[no-untyped-call]
         for line in output:
             if progress := _PROGRESS.match(line):
-                bar.update(int(progress[1]) - bar.n)
+                percent = progress["percent"] or 100 * int(progress["tensor"]) // int(progress["tensors"])
+                bar.update(int(percent) - bar.n)
             elif line.strip():
                 log.append(line)
     return "".join(log).rstrip()

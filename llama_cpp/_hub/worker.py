@@ -1,6 +1,7 @@
-"""The child process of a conversion: `python worker.py CONVERTER SOURCE TARGET NAME MODEL_TYPE PROJECTOR_TYPE`.
+"""The child process of a conversion: `python worker.py TOOL TARGET ARGUMENT...`.
 
-It imports nothing of llama_cpp, and writes TARGET/model.gguf and, if the model has a projector, TARGET/mmproj.gguf.
+The converter writes TARGET/model.gguf and, if the model has a projector, TARGET/mmproj.gguf. The quantizer replaces
+TARGET/model.gguf. It runs here because llama.cpp's function can neither be interrupted nor kept from aborting.
 """
 
 import os
@@ -63,22 +64,39 @@ def has_projector(source: Path) -> bool:
     return conversion.get_model_architecture(config, conversion.ModelType.MMPROJ) in conversion.MMPROJ_MODEL_MAP
 
 
-def main(converter: str, source: str, target: str, name: str, model_type: str, projector_type: str) -> None:
-    leave_with_parent(Path(target))
+def convert(target: Path, converter: str, source: str, name: str, model_type: str, projector_type: str) -> None:
     sys.path[:0] = [converter, os.path.join(converter, "gguf-py")]
     script = import_module("convert_hf_to_gguf")
     forbid_remote_code()
     keep_bert_pooler()
 
-    def convert(file: str, outtype: str, *flags: str) -> None:
-        output = Path(target, file)
-        sys.argv[1:] = [f"--outfile={output}", f"--outtype={outtype}", f"--model-name={name}", *flags, source]
+    def write(file: str, outtype: str, *flags: str) -> None:
+        sys.argv[1:] = [f"--outfile={target / file}", f"--outtype={outtype}", f"--model-name={name}", *flags, source]
         script.main()
 
+    write("model.gguf", model_type, "--sentence-transformers-dense-modules")
+    if has_projector(Path(source)):
+        write("mmproj.gguf", projector_type, "--mmproj")
+
+
+def quantize(target: Path, quantization: str) -> None:
+    sys.path.append(str(Path(__file__).parents[2]))  # the parent may have found the package on a path of its own
+    raw: Any = import_module("llama_cpp")
+    raw.llama_log_set(raw.llama_log_callback(), None)  # straight to standard error, where the parent reads progress
+    params = raw.llama_model_quantize_default_params()
+    params.ftype = getattr(raw, f"LLAMA_FTYPE_MOSTLY_{quantization}")
+    params.nthread = import_module("llama_cpp._native.process").usable_cores()
+    model, quantized = target / "model.gguf", target / "quantized.gguf"
+    if raw.llama_model_quantize(os.fsencode(model), os.fsencode(quantized), params):
+        raise SystemExit(1)
+    quantized.replace(model)
+
+
+def main(tool: str, folder: str, *arguments: str) -> None:
+    target = Path(folder)
+    leave_with_parent(target)
     try:
-        convert("model.gguf", model_type, "--sentence-transformers-dense-modules")
-        if has_projector(Path(source)):
-            convert("mmproj.gguf", projector_type, "--mmproj")
+        (convert if tool == "converter" else quantize)(target, *arguments)
     except BaseException:
         # The parent's death may show first as a broken pipe, and end this process before the thread is done.
         shutil.rmtree(target, ignore_errors=True)

@@ -18,7 +18,7 @@ def run(argv: list[str]) -> int:
     _model.add_model_options(parser, optional=True)
     parser.add_argument("--template", action="store_true", help="print only the model's chat template, in full")
     arguments = parser.parse_args(argv)
-    for option in ("template", "filename", "mmproj"):
+    for option in ("template", "filename", "mmproj", "quantize"):
         if getattr(arguments, option) and arguments.model is None:
             parser.error(f"--{option} needs a MODEL")
     if arguments.template:

@@ -29,6 +29,7 @@ def add_model_options(parser: ArgumentParser, *, optional: bool = False) -> None
     add("model", metavar="MODEL", nargs="?" if optional else None, help="a GGUF file, or owner/name on the Hub")
     add("--filename", metavar="GLOB", help="which of a repository's GGUF files")
     add("--mmproj", metavar="FILE", help="the projector: a file, or a glob within the repository")
+    add("--quantize", metavar="TYPE", help="what a repository's safetensors are converted to, such as Q4_K_M")
     add("--verbose", action="store_true", help="show llama.cpp's log, and tracebacks")
 
 
@@ -50,11 +51,13 @@ def find(arguments: Namespace) -> ModelFiles:
     if os.path.exists(model) or model.lower().endswith(".gguf") or not _REPOSITORY.fullmatch(model):
         if arguments.filename is not None:
             raise InvalidArgumentError(f"--filename chooses within a repository, and {model} is a path.")
+        if arguments.quantize is not None:
+            raise InvalidArgumentError(f"--quantize applies to a repository's safetensors, and {model} is a path.")
         return ModelFiles(model, mmproj, {})
     try:
         if mmproj and os.path.isfile(mmproj):
-            return resolve(model, arguments.filename)._replace(mmproj=mmproj)
-        return resolve(model, arguments.filename, mmproj_filename=mmproj)
+            return resolve(model, arguments.filename, quantize=arguments.quantize)._replace(mmproj=mmproj)
+        return resolve(model, arguments.filename, mmproj_filename=mmproj, quantize=arguments.quantize)
     except ModelLoadError as error:
         # The wording is llama-cpp-python's, and names no way out.
         if arguments.filename is None and str(error).startswith(f"Multiple files found in {model} matching *.gguf\n"):

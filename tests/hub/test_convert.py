@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,12 +12,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from gguf import GGUFReader, LlamaFileType
 from huggingface_hub import scan_cache_dir
 from safetensors.numpy import save
 
-from llama_cpp._errors import ModelLoadError
+from llama_cpp import Llama
+from llama_cpp._errors import InvalidArgumentError, ModelLoadError
 from llama_cpp._hub import resolve
-from llama_cpp._hub.convert import checkpoint_files, run_converter
+from llama_cpp._hub.convert import QUANTIZATIONS, checkpoint_files, run_converter, run_quantizer
 from tests.support import models
 from tests.support.process import ROOT, python_command
 
@@ -107,6 +110,56 @@ def test_one_conversion_serves_rivals_later_calls_and_offline_use(minilm_files, 
         load()
     hub.stop()
     assert load() == first
+
+
+def test_a_conversion_is_quantized_once_and_only_the_result_stays(minilm_files, hub, cache, capsys, monkeypatch):
+    commit = hub.publish(REPO, minilm_files)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS", False)
+    with Llama.from_pretrained(REPO, quantize="q4_k_m", verbose=False) as llm, Llama(
+        models.minilm(), embedding=True, verbose=False
+    ) as plain:
+        model = Path(llm.model_path)
+        assert np.dot(*(each.embed("A cat sat on the mat.", normalize=True) for each in (llm, plain))) > 0.98
+    assert re.search(r"Quantizing acme/checkpoint to Q4_K_M: 100%", capsys.readouterr().err)
+    assert leftovers(cache) == [model]
+    assert model.parent.name == f"{commit}-Q4_K_M"
+    assert GGUFReader(model).fields["general.file_type"].contents() == LlamaFileType.MOSTLY_Q4_K_M
+
+    monkeypatch.setitem(sys.modules, "torch", None)
+    hub.stop()
+    assert resolve(REPO, quantize="Q4_K_M").model == str(model)
+    for other in (None, "Q8_0"):
+        with pytest.raises(ImportError, match="Converting"):
+            resolve(REPO, quantize=other)
+
+
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+def test_every_offered_type_needs_no_importance_matrix(tmp_path, quantization):
+    shutil.copy(models.tiny_moe(), model := tmp_path / "model.gguf")
+    run_quantizer(tmp_path, REPO, quantization)
+    assert GGUFReader(model).fields["general.file_type"].contents() == LlamaFileType[f"MOSTLY_{quantization}"]
+
+
+def test_a_failed_quantization_says_why_and_leaves_nothing(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"not a model")
+    with pytest.raises(ModelLoadError, match=r"(?s)quantizer failed on acme/checkpoint.*invalid magic"):
+        run_quantizer(tmp_path, REPO, "Q4_K_M")
+    assert not tmp_path.exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "quantize", "message"),
+    [
+        (NEEDS_CODE, "Q4", "one of Q8_0, .*, not 'Q4'"),
+        (NEEDS_CODE, True, "not True"),
+        ({"model-Q4_K_M.gguf": b"GGUF"}, "Q4_K_M", r"file name '\*Q4_K_M\*'"),
+    ],
+)
+def test_quantize_is_refused_before_any_download(hub, files, quantize, message):
+    hub.publish(REPO, files)
+    with pytest.raises(InvalidArgumentError, match=message):
+        resolve(REPO, quantize=quantize)
+    assert hub.downloads == []
 
 
 def test_the_code_of_a_repository_is_never_run(tmp_path, monkeypatch):
