@@ -1,6 +1,5 @@
 """The programs that the speed benchmark compares, each in a process of its own behind the same calls."""
 
-import functools
 import http.client
 import json
 import os
@@ -11,22 +10,50 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from llama_cpp._native.process import usable_cores
 from tests.support.process import ROOT
 
-SERVER_BUILD = ROOT / "build" / "llama-server"
+PINNED = ROOT / "vendor" / "llama.cpp"
 SERVER_OPTIONS = "LLAMA_OPENSSL LLAMA_USE_PREBUILT_UI LLAMA_BUILD_TESTS LLAMA_BUILD_EXAMPLES LLAMA_ALL_WARNINGS GIT_EXE"
+# Without GGML_NATIVE, ggml builds for AVX2.
+INSTRUCTION_SETS = {"avx2": ["-DGGML_NATIVE=OFF"], "avx512": ["-DGGML_NATIVE=OFF", "-DGGML_AVX512=ON"]}
 
 
-@functools.cache
-def llama_server_program():
-    """Built from the pinned tree as it comes, for this CPU."""
+def built(source, name, target, options=()):
+    """The folder of binaries, with `target` up to date."""
+    folder = ROOT / "build" / name
     off = [f"-D{option}=OFF" for option in SERVER_OPTIONS.split()]
-    configure = ["-S", ROOT / "vendor" / "llama.cpp", "-B", SERVER_BUILD, "-DCMAKE_BUILD_TYPE=Release", *off]
-    if not (program := SERVER_BUILD / "bin" / "llama-server").exists():
-        for step in (configure, ["--build", SERVER_BUILD, "--target", "llama-server", "-j", str(usable_cores())]):
-            subprocess.run(["cmake", *step], check=True, stdout=sys.stderr)
-    return program
+    configure = ["-S", source, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *off, *options]
+    for step in (configure, ["--build", folder, "--target", target, "-j", str(usable_cores())]):
+        subprocess.run(["cmake", *step], check=True, stdout=sys.stderr)
+    return folder / "bin"
+
+
+def pinned_llama_server():
+    """Built from the pinned tree as it comes, for this CPU."""
+    return built(PINNED, "llama-server", "llama-server") / "llama-server"
+
+
+def limited_to(instructions):
+    """Environments for the libraries and for the pinned server. Only ggml's CPU backend depends on the instructions."""
+    if instructions is None:
+        return {}, {}
+    options = INSTRUCTION_SETS[instructions]
+    return [
+        {"LD_PRELOAD": str(built(source, f"{name}-{instructions}", "ggml-cpu", options) / "libggml-cpu.so")}
+        for name, source in [("ours", ROOT), ("llama-server", PINNED)]
+    ]
+
+
+def stream_memory():
+    """Reads far more than any cache holds, on all cores, and returns the bytes and the seconds."""
+    shares = [np.ones(2**28 // usable_cores(), np.uint32) for _ in range(usable_cores())]
+    with ThreadPoolExecutor(len(shares)) as pool:
+        start = time.perf_counter()
+        list(pool.map(lambda share: [share.max() for _ in range(20)], shares))
+        return 20 * sum(share.nbytes for share in shares), time.perf_counter() - start
 
 
 class Contender:
@@ -40,11 +67,11 @@ class Contender:
 
 
 class Library(Contender):
-    def __init__(self, name, python, setup):
+    def __init__(self, name, python, setup, env=None):
         self.name = name
         command = [python, "-I", Path(__file__).with_name("library_worker.py"), json.dumps(setup)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self.process = subprocess.Popen(command, text=True, **pipes)
+        self.process = subprocess.Popen(command, text=True, env=os.environ | (env or {}), **pipes)
 
     def __getattr__(self, call):
         def forward(*args, **kwargs):
@@ -57,11 +84,12 @@ class Library(Contender):
 class Server(Contender):
     """Anything that speaks OpenAI's protocol on loopback."""
 
-    def __init__(self, name, command):
+    def __init__(self, name, command, env=None):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.name, self.port = name, free.getsockname()[1]
         address = ["--host", "127.0.0.1", "--port", str(self.port)]
-        self.process = subprocess.Popen([*command, *address], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.process = subprocess.Popen([*command, *address], env=os.environ | (env or {}), **quiet)
         self.first_token_seconds = []
         for _ in range(600):
             try:
@@ -112,13 +140,13 @@ class Server(Contender):
 WARM_UP = {"prompt": "Hello", "input": "Hello", "max_tokens": 1}
 
 
-def llama_server(setup):
-    command = [llama_server_program(), "-m", setup["model"], "-t", str(len(os.sched_getaffinity(0)))]
+def llama_server(name, program, setup, env=None):
+    command = [program, "-m", setup["model"], "-t", str(len(os.sched_getaffinity(0)))]
     for key, flag in [("n_ctx", "-c"), ("n_parallel", "-np"), ("mmproj", "--mmproj")]:
         command += [flag, str(setup[key])] if key in setup else []
-    return Server("llama-server", command + ["--embeddings"] * setup.get("embedding", False))
+    return Server(name, command + ["--embeddings"] * setup.get("embedding", False), env)
 
 
-def our_server(setup):
+def our_server(setup, env=None):
     flags = ["--model", setup["model"], "--n_ctx", str(setup["n_ctx"]), "--n_parallel", str(setup["n_parallel"])]
-    return Server("ours", [sys.executable, "-m", "llama_cpp.server", *flags, "--verbose", "false"])
+    return Server("ours", [sys.executable, "-m", "llama_cpp.server", *flags, "--verbose", "false"], env)

@@ -37,6 +37,13 @@ def complete_many(prompts, max_tokens):
     return sum(result["usage"]["completion_tokens"] for result in results)
 
 
+def evaluate(width, steps):
+    for _ in range(steps):
+        llm.reset()
+        llm.eval([step % 256 for step in range(width)])
+    return width * steps
+
+
 def embed(texts):
     return len(llm.embed(texts))
 

@@ -56,15 +56,27 @@ PEOPLE = {
         "required": ["name", "age", "city"],
     },
 }
+CONTACT_FIELDS = {
+    "full_name": {"type": "string"},
+    "age_in_years": {"type": "integer"},
+    "home_city": {"type": "string"},
+    "job_title": {"type": "string"},
+    "is_married": {"type": "boolean"},
+    "contact_by": {"enum": ["telephone", "email", "letter"]},
+}
+CONTACT = {"type": "object", "properties": CONTACT_FIELDS, "required": [*CONTACT_FIELDS], "additionalProperties": False}
 CLIENTS = 8
 
 
 class Workload(NamedTuple):
     title: str
     unit: str
-    setup: dict
+    # Makes the models on first use, and returns the options of a contender.
+    make_setup: Callable
     # Takes a contender and the round's number, and returns how much work was done and the seconds it took.
     run: Callable
+    # Whether each token reads all weights once, so that memory sets a limit.
+    streams_weights: bool = False
 
 
 def timed(call):
@@ -90,12 +102,29 @@ def generating(prompt_for, max_tokens, **options):
     return run
 
 
-def long_prompt(contender, round):
-    return timed(lambda: contender.complete(f"{round} {words(950, round)}", 1)["prompt"])
+def reading(n_words):
+    return lambda contender, round: timed(lambda: contender.complete(f"{round} {words(n_words, round)}", 1)["prompt"])
 
 
-def side_by_side(contender, round):
-    return timed(lambda: contender.complete_many([counting(100 * round + 10 * i) for i in range(CLIENTS)], 128))
+def side_by_side(clients, max_tokens):
+    prompts = lambda round: [counting(1000 * round + 10 * client) for client in range(clients)]  # noqa: E731
+    return lambda contender, round: timed(lambda: contender.complete_many(prompts(round), max_tokens))
+
+
+def filling(contender, round):
+    """Three records. As in an extraction job, they share their instructions, and each brings a text of its own."""
+
+    def fill(rng):
+        name = f"{rng.choice(['Maria', 'Tom', 'Aiko', 'Omar'])} {rng.choice(['Keller', 'Smith', 'Tanaka', 'Rossi'])}"
+        prompt = (
+            f"<|im_start|>system\nAnswer in JSON, with the keys {', '.join(CONTACT_FIELDS)}.<|im_end|>\n"
+            f"<|im_start|>user\n{name}, {rng.randrange(20, 70)}, is a married "
+            f"{rng.choice(['nurse', 'bus driver', 'teacher'])} from {rng.choice(['Oslo', 'Lima', 'Boston'])} "
+            f"who prefers {rng.choice(['email', 'letters'])}.<|im_end|>\n<|im_start|>assistant\n"
+        )
+        return contender.complete(prompt, 200, schema=CONTACT)["generated"]
+
+    return timed(lambda: sum(fill(random.Random(3 * round + record)) for record in range(3)))
 
 
 def embedding(contender, round):
@@ -144,28 +173,53 @@ def other_text(_first, _answer, image):
     return [user("Here is a drawing. ", image, "Describe its colours in detail.")]
 
 
-def workloads():
-    text = {"model": models.smollm(), "n_ctx": 2048}
-    vision = {"model": models.smolvlm().model, "mmproj": models.smolvlm().mmproj, "n_ctx": 2048}
-    count_on = lambda round: counting(100 * round)  # noqa: E731
-    people = lambda round: f"{round + 40} people, as JSON:\n"  # noqa: E731
-    copying = lambda round: f"# Version {round}\n{CODE}\n# The same again\n{CODE[:120]}"  # noqa: E731
-    return {
-        "greedy": Workload("256 tokens, greedy", "tokens/s", text, generating(count_on, 256)),
-        "stream": Workload("1,500 tokens, streamed", "tokens/s", text, generating(count_on, 1500, stream=True)),
-        "prompt": Workload("A prompt of about 1,000 tokens", "tokens/s", text, long_prompt),
-        "schema": Workload("256 tokens under a JSON schema", "tokens/s", text, generating(people, 256, schema=PEOPLE)),
-        "logprobs": Workload(
-            "Top-5 logprobs", "tokens/s", text | {"logprobs": True}, generating(count_on, 128, logprobs=5)
-        ),
-        "lookup": Workload(
-            "Repeating code, with prompt lookup", "tokens/s", text | {"lookup": True}, generating(copying, 256)
-        ),
-        "parallel": Workload("8 requests at once", "tokens/s", text | {"n_parallel": CLIENTS}, side_by_side),
-        "embed": Workload(
-            "Embedding 512 short texts", "texts/s", {"model": models.minilm(), "embedding": True}, embedding
-        ),
-        "image": Workload("First answer on an image", "answers/s", vision, looking()),
-        "follow-up": Workload("A follow-up on that image", "answers/s", vision, looking(follow_up)),
-        "image-again": Workload("The same image behind other text", "answers/s", vision, looking(other_text)),
-    }
+def small(**options):
+    return lambda: {"model": models.smollm(), "n_ctx": 2048, **options}
+
+
+def large(quantization, **options):
+    return lambda: {"model": models.smollm_large(quantization), "n_ctx": 2048, **options}
+
+
+def encoder():
+    return {"model": models.minilm(), "embedding": True}
+
+
+def vision():
+    return {"model": models.smolvlm().model, "mmproj": models.smolvlm().mmproj, "n_ctx": 2048}
+
+
+def count_on(round):
+    return counting(100 * round)
+
+
+def people(round):
+    return f"{round + 40} people, as JSON:\n"
+
+
+def copying(round):
+    return f"# Version {round}\n{CODE}\n# The same again\n{CODE[:120]}"
+
+
+RATE = "tokens/s"
+WORKLOADS = {
+    "q4-greedy": Workload("1.7B Q4_K_M: 128 tokens, greedy", RATE, large("Q4_K_M"), generating(count_on, 128), True),
+    "q4-prompt": Workload("1.7B Q4_K_M: a prompt of about 250 tokens", RATE, large("Q4_K_M"), reading(238)),
+    "q4-parallel": Workload(
+        "1.7B Q4_K_M: 4 requests at once", RATE, large("Q4_K_M", n_parallel=4), side_by_side(4, 64)
+    ),
+    "q4-schema": Workload("1.7B Q4_K_M: filling a schema of six fields", RATE, large("Q4_K_M"), filling),
+    "q8-greedy": Workload("1.7B Q8_0: 128 tokens, greedy", RATE, large("Q8_0"), generating(count_on, 128), True),
+    "q8-prompt": Workload("1.7B Q8_0: a prompt of about 250 tokens", RATE, large("Q8_0"), reading(238)),
+    "greedy": Workload("135M: 256 tokens, greedy", RATE, small(), generating(count_on, 256), True),
+    "stream": Workload("135M: 1,500 tokens, streamed", RATE, small(), generating(count_on, 1500, stream=True)),
+    "prompt": Workload("135M: a prompt of about 1,000 tokens", RATE, small(), reading(950)),
+    "schema": Workload("135M: 256 tokens under a JSON schema", RATE, small(), generating(people, 256, schema=PEOPLE)),
+    "logprobs": Workload("135M: top-5 logprobs", RATE, small(logprobs=True), generating(count_on, 128, logprobs=5)),
+    "lookup": Workload("135M: repeating code, with prompt lookup", RATE, small(lookup=True), generating(copying, 256)),
+    "parallel": Workload("135M: 8 requests at once", RATE, small(n_parallel=CLIENTS), side_by_side(CLIENTS, 128)),
+    "embed": Workload("Embedding 512 short texts", "texts/s", encoder, embedding),
+    "image": Workload("First answer on an image", "answers/s", vision, looking()),
+    "follow-up": Workload("A follow-up on that image", "answers/s", vision, looking(follow_up)),
+    "image-again": Workload("The same image behind other text", "answers/s", vision, looking(other_text)),
+}

@@ -19,6 +19,7 @@ TINY_WRITERS = ("tests/support/tiny_text.py", "tests/support/tiny_projectors.py"
 CONVERTER = ("llama_cpp/_hub/worker.py", "vendor/pin.json")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -32,6 +33,11 @@ class Pair(NamedTuple):
 def smollm():
     """SmolLM2-135M-Instruct, Q8_0."""
     return _converted(SMOLLM, "q8_0").model
+
+
+def smollm_large(quantization):
+    """SmolLM2-1.7B-Instruct. For benchmarks only: the download is 3.4 GB, and quantizing takes minutes."""
+    return _converted(SMOLLM_LARGE, "auto", quantization=quantization).model
 
 
 def smolvlm():
@@ -149,9 +155,9 @@ def _tiny(module, writer, *args):
 
 
 @functools.cache
-def _converted(repo_id, model_type, longest_edge=None):
+def _converted(repo_id, model_type, longest_edge=None, quantization=None):
     def write(folder):
-        from llama_cpp._hub.convert import run_converter
+        from llama_cpp._hub.convert import run_converter, run_quantizer
 
         source = folder / repo_id.partition("/")[2]
         for name, content in checkpoint(repo_id, longest_edge).items():
@@ -159,8 +165,10 @@ def _converted(repo_id, model_type, longest_edge=None):
             (source / name).write_bytes(content)
         run_converter(source, folder, repo_id, model_type=model_type, projector_type="f16")
         shutil.rmtree(source)
+        if quantization:
+            run_quantizer(folder, repo_id, quantization)
 
-    folder = _cached(f"{repo_id.partition('/')[2]}-{model_type}-{longest_edge}", CONVERTER, write)
+    folder = _cached(f"{repo_id.partition('/')[2]}-{quantization or model_type}-{longest_edge}", CONVERTER, write)
     return Pair(str(folder / "model.gguf"), str(folder / "mmproj.gguf"))
 
 
