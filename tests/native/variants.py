@@ -36,7 +36,11 @@ each_variant = pytest.mark.parametrize(
 @functools.cache
 def compiled(variant):
     patches, ggml = ROOT / "vendor" / "patches", ROOT / "vendor" / "llama.cpp" / "ggml"
-    inputs = [*sorted(path for path in patches.rglob("*") if path.is_file()), ROOT / "vendor" / "pin.json", Path(__file__)]
+    inputs = [
+        *sorted(path for path in patches.rglob("*") if path.is_file()),
+        ROOT / "vendor" / "pin.json",
+        Path(__file__),
+    ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:8]
     folder = ROOT / "build" / "kernel-variants" / f"{variant}-{digest}"
     if not (library := folder / "kernels.so").exists():
