@@ -73,7 +73,7 @@ class BatchCost(NamedTuple):
         if model.params.n_gpu_layers and raw.llama_supports_gpu_offload():
             return cls(0.1, 0.1) if model.has_experts else cls(0.03, 0.03)
         # Each token of a mixture reads experts of its own.
-        return cls(0.4, 0.4) if model.has_experts else cls(0.05, 0.125)
+        return cls(0.4, 0.4) if model.has_experts else cls(0.15, 0.18)
 
 
 class StepCost(NamedTuple):
@@ -138,12 +138,19 @@ class _Record:
         misses = (self._misses + _PRIOR_WEIGHT) / (self._expected_misses + _PRIOR_WEIGHT)
         return [chance * hits / (chance * hits + (1 - chance) * misses) for chance in chances]
 
+    def fade(self) -> None:
+        self._hits *= _MEMORY
+        self._misses *= _MEMORY
+        self._expected_hits *= _MEMORY
+        self._expected_misses *= _MEMORY
+
     def add(self, chances: Listing[float], n_accepted: int) -> None:
         checked = chances[: n_accepted + 1]
-        self._hits = self._hits * _MEMORY + n_accepted
-        self._misses = self._misses * _MEMORY + len(checked) - n_accepted
-        self._expected_hits = self._expected_hits * _MEMORY + sum(checked)
-        self._expected_misses = self._expected_misses * _MEMORY + len(checked) - sum(checked)
+        self.fade()
+        self._hits += n_accepted
+        self._misses += len(checked) - n_accepted
+        self._expected_hits += sum(checked)
+        self._expected_misses += len(checked) - sum(checked)
         if n_accepted:
             self._failures = 0
         elif chances[0] >= _CONFIDENT:
@@ -225,7 +232,8 @@ def _ask(record: _Record, ids: Ids, sequence: Sequence, room: int, cost: StepCos
         return _Offer(record, tokens, (), 0.0)
     chances = ([drafter.usual_chance] * len(tokens) if given is None else given)[:limit]
     corrected = record.corrected(chances)
-    length = best_length(corrected, cost)
+    if not (length := best_length(corrected, cost)):
+        record.fade()  # or a bad record would keep its drafter from ever being checked again
     return _Offer(record, tokens[:length].copy(), chances[:length], sum(accumulate(corrected[:length], mul)))
 
 

@@ -26,6 +26,8 @@ from .sequence import Sequence
 
 _ROWS_AT_ONCE = 64
 _MOST_REQUESTS_WITH_DRAFTS = 4
+# Up to here our CPU kernels give a token the same bits as on its own. Tiled attention rounds differently.
+_WIDEST_BATCH_WITH_DRAFTS = 63
 
 
 class Runner:
@@ -172,7 +174,7 @@ class Runner:
             self.in_flight = []
 
     def _decode_text(self, planned: list[tuple[Request, int]]) -> None:
-        spare = self.context.n_batch - sum(count for _, count in planned)
+        spare = min(self.context.n_batch, _WIDEST_BATCH_WITH_DRAFTS) - sum(count for _, count in planned)
         batch: list[tuple[Request, Sequence, Span, int]] = []
         for request, count in planned:
             if sequence := request.sequence:

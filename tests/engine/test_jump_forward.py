@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from llama_cpp import LlamaGrammar
+from llama_cpp import Llama, LlamaGrammar
 from llama_cpp._engine.jump_forward import GrammarDrafter
 from llama_cpp._native.grammar import JSON_GBNF, Grammar
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from tests.chat import support as chat
+from tests.native.variants import needs_our_kernels
 from tests.sampling.tools import sampler, vocabulary
 from tests.support import models
 from tests.support.llamas import batch_sizes, complete, letters, load, say, text_of
@@ -37,6 +38,19 @@ def test_forced_text_takes_few_steps_and_changes_nothing(model, options, n_paral
     scores = [response["choices"][0]["logprobs"]["token_logprobs"][1:] for response in (jumped, plain)]
     assert scores[0] == pytest.approx(scores[1], abs=2e-3)
     assert len(batches) < plain["usage"]["completion_tokens"] / 3
+
+
+@needs_our_kernels
+@pytest.mark.parametrize("n_sentences", [1, 2, 3])
+def test_drafts_leave_a_real_models_logits_the_same_to_the_bit(n_sentences):
+    """The prompts lie on both sides of the length from which attention is tiled."""
+    answers, accepted = [], []
+    for jumps in (True, False):
+        with Llama(models.smollm(), verbose=False, jump_forward=jumps) as llm:
+            answers += complete(llm, ABOUT_MARIA * n_sentences, 40, grammar=of_schema(PERSON), logprobs=3)["choices"]
+            accepted.append(llm.last_speculative_stats["accepted_draft_tokens"])
+    assert answers[0] == answers[1]
+    assert accepted[0] > 10 > accepted[1]
 
 
 def test_a_model_that_spells_forced_text_its_own_way_keeps_its_tokens():
@@ -85,7 +99,7 @@ def steps_to_say(text, grammar, prompt="A person:\n", **options):
     return len(batches) - 1, response["usage"]["completion_tokens"]
 
 
-@pytest.mark.parametrize(("separators", "most"), [((", ", ": "), 8), ((",", ":"), 10)])
+@pytest.mark.parametrize(("separators", "most"), [((", ", ": "), 8), ((",", ":"), 11)])
 def test_values_from_the_prompt_take_about_a_step_each(separators, most):
     steps, tokens = steps_to_say(json.dumps(MARIA, separators=separators), of_schema(PERSON), ABOUT_MARIA)
     assert steps <= most < tokens / 3
@@ -100,7 +114,7 @@ def test_invented_values_take_only_their_own_tokens():
 def test_the_models_indentation_is_learned(indent):
     text = json.dumps({"people": [{"name": name, "age": 30} for name in ("Ann", "Bob", "Eve", "Tom")]}, indent=indent)
     steps, tokens = steps_to_say(text, LlamaGrammar.from_string(JSON_GBNF))
-    assert steps < tokens * 0.6
+    assert steps < tokens * 2 / 3
 
 
 def test_the_rest_of_an_enum_is_one_step():
