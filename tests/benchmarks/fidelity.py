@@ -10,18 +10,19 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from llama_cpp import Llama
+from llama_cpp import llama_cpp as raw
 from tests.benchmarks.speed import header, row, summary
 from tests.support import models
 from tests.support.process import run_python
 
-KERNELS = {"ours": {}, "stock": {"LLAMA_CPP_STOCK_KERNELS": "1"}}
-PASSAGES = ("types", "execmodel", "formatstrings", "debugger", "customization", "try")
+STOCK = {"LLAMA_CPP_STOCK_KERNELS": "1"}
+PASSAGES = ("types", "execmodel", "formatstrings", "debugger")
 PASSAGE_TOKENS = 512
 
 
-def save_predictions(model, file):
-    """The log-probabilities after each token of some passages of Python's manual, and those of the true next tokens."""
-    with Llama(model, n_ctx=PASSAGE_TOKENS, logits_all=True, verbose=False) as llm:
+def save_predictions(model, file, attention):
+    """Log-probabilities over some passages of Python's manual: of every token, and of each true next one."""
+    with Llama(model, n_ctx=PASSAGE_TOKENS, logits_all=True, flash_attn=attention == "flash", verbose=False) as llm:
         predictions, hits = [], []
         for name in PASSAGES:
             tokens = llm.tokenize(" ".join(topics[name].split()).encode())[: PASSAGE_TOKENS + 1]
@@ -36,7 +37,7 @@ def print_costs(model):
     start = time.perf_counter()
     with Llama(model, n_ctx=2048, verbose=False) as llm:
         seconds = time.perf_counter() - start
-        llm(" ".join(topics["types"].split()[:400]), max_tokens=8)
+        llm(" ".join(topics["types"].split()[:100]), max_tokens=8)
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
     print(json.dumps([seconds, peak]))
 
@@ -46,23 +47,43 @@ def in_child(function, *arguments, env):
     return run_python(code, *arguments, env=env, timeout=3600).stdout
 
 
+def widened(model, folder):
+    """The same weights in F16. ggml multiplies those in 32 bits and rounds no input, so they are the yardstick."""
+    params = raw.llama_model_quantize_default_params()
+    params.ftype, params.allow_requantize, params.pure = raw.LLAMA_FTYPE_MOSTLY_F16, True, True
+    params.token_embedding_type = params.output_tensor_type = raw.GGML_TYPE_F16
+    target = Path(folder, "widened.gguf")
+    assert raw.llama_model_quantize(model.encode(), bytes(target), params) == 0
+    return target
+
+
+def divergence(truth, other):
+    difference = truth["predictions"] - other["predictions"]
+    return f"{(np.exp(truth['predictions']) * difference).sum(1, np.float64).mean():.4f}"
+
+
 def compare(name, model):
     with tempfile.TemporaryDirectory() as folder:
-        for kernels, env in KERNELS.items():
-            in_child(save_predictions, model, Path(folder, kernels), env=env)
-        ours, stock = (dict(np.load(Path(folder, f"{kernels}.npz"))) for kernels in KERNELS)
-    divergence = (np.exp(stock["predictions"]) * (stock["predictions"] - ours["predictions"])).sum(1, np.float64)
-    perplexities = " / ".join(f"{np.exp(-own['hits'].mean()):.3f}" for own in (ours, stock))
-    costs = np.array([[json.loads(in_child(print_costs, model, env=env)) for env in KERNELS.values()] for _ in range(3)])
+
+        def predicted(model, env, attention="flash"):
+            in_child(save_predictions, model, file := Path(folder, "predictions.npz"), attention, env=env)
+            return dict(np.load(file))
+
+        ours, stock, unfused = predicted(model, {}), predicted(model, STOCK), predicted(model, STOCK, "plain")
+        exact = predicted(widened(model, folder), STOCK)
+    divergences = [divergence(*pair) for pair in [(exact, ours), (exact, stock), (stock, ours), (stock, unfused)]]
+    perplexities = " / ".join(f"{np.exp(-own['hits'].mean()):.3f}" for own in (ours, stock, exact))
+    costs = np.array([[json.loads(in_child(print_costs, model, env=env)) for env in ({}, STOCK)] for _ in range(3)])
     loads, peaks = (" / ".join(map(summary, costs[:, :, column].T)) for column in (0, 1))
-    row(name, f"{divergence.mean():.5f}", perplexities, loads, peaks)
+    row(name, *divergences, perplexities, loads, peaks)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="GGUF", help="instead of SmolLM2-1.7B in Q4_K_M and Q8_0")
     chosen = {path: path for path in parser.parse_args().models}
-    header("Model", "Mean KL divergence", "Perplexity, ours / stock", "Load (s)", "Peak RSS (MB)")
+    divergences = "KL, ours from exact", "ggml's from exact", "ours from ggml's", "ggml's two attentions"
+    header("Model", *divergences, "Perplexity, ours / ggml's / exact", "Load (s)", "Peak RSS (MB)")
     for name, model in (chosen or {f"1.7B {kind}": models.smollm_large(kind) for kind in ("Q4_K_M", "Q8_0")}).items():
         compare(name, model)
 

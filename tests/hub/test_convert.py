@@ -115,9 +115,10 @@ def test_one_conversion_serves_rivals_later_calls_and_offline_use(minilm_files, 
 def test_a_conversion_is_quantized_once_and_only_the_result_stays(minilm_files, hub, cache, capsys, monkeypatch):
     commit = hub.publish(REPO, minilm_files)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS", False)
-    with Llama.from_pretrained(REPO, quantize="q4_k_m", verbose=False) as llm, Llama(
-        models.minilm(), embedding=True, verbose=False
-    ) as plain:
+    with (
+        Llama.from_pretrained(REPO, quantize="q4_k_m", verbose=False) as llm,
+        Llama(models.minilm(), embedding=True, verbose=False) as plain,
+    ):
         model = Path(llm.model_path)
         assert np.dot(*(each.embed("A cat sat on the mat.", normalize=True) for each in (llm, plain))) > 0.98
     assert re.search(r"Quantizing acme/checkpoint to Q4_K_M: 100%", capsys.readouterr().err)
