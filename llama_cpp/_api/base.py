@@ -195,7 +195,7 @@ class LlamaBase:
     def _set_up_drafts(self, options: Mapping[str, Any]) -> None:
         self._drafting: Engine | None = None
         self._draft_counts = DraftCounts()
-        # The size of a batch changes the rounding, and flash_attn=False promises llama-cpp-python's numbers.
+        # The size of a batch changes the rounding, and flash_attn=False asks for llama-cpp-python's numbers.
         is_exact = self.context_params.flash_attn_type == raw.LLAMA_FLASH_ATTN_TYPE_DISABLED
         self._jumps_forward = not is_exact if options["jump_forward"] is None else bool(options["jump_forward"])
         config = None if options["vocab_only"] else self._spec_config

@@ -182,8 +182,14 @@ class _Completion:
         prompt, seconds = self._job.prompt, time.perf_counter() - self._started
         counts = len(prompt), self._job.report.cached_tokens or 0, len(self._generated)
         logger.info("%d prompt tokens (%d cached) and %d generated in %.3f s", *counts, seconds)
-        if self._cache is not None and self._finish != "abort":
-            with suppress(CancelledError):  # saving may evaluate a few tokens again, and the text is complete
+        if self._finish == "abort":
+            return
+        engine = self._job.engine
+        with suppress(CancelledError):  # both may evaluate a few tokens again, and the text is complete
+            # Programs go on through the raw API, unless another call is about to take the context.
+            if engine.n_parallel == 1 and engine.sequence.ended_in_draft and not engine.scheduler.requests():
+                self._llama._take_back_draft()
+            if self._cache is not None:
                 self._cache[[*prompt, *self._generated]] = self._llama.save_state()
 
     def _response(self, text: str, entries: list[Entry] | None, finish: str | None) -> dict[str, Any]:

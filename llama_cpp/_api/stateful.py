@@ -216,6 +216,8 @@ class Stateful(LlamaBase):
         return self._engine.exclusively(snapshot.save, self._engine, self._seed)
 
     def load_state(self, state: LlamaState) -> None:
+        if not getattr(state, "fingerprint", None):  # llama.cpp may refuse it, and then the old one is put back
+            self._take_back_draft()
         self._engine.exclusively(snapshot.load, self._engine, state)
         self.set_seed(state.seed)
 
@@ -247,10 +249,12 @@ class Stateful(LlamaBase):
         self._engine.exclusively(apply)
 
     def _take_back_draft(self) -> None:
-        """Going back to a checkpoint would lower `n_tokens`, so the tokens after it are evaluated again."""
+        """Make the context end with the last of `n_tokens`, by evaluating that again, or all since a checkpoint."""
         runner, sequence = self._engine.runner, self._engine.sequence
-        at_risk = sequence.holds_draft and sequence.n and runner.memory.may_lose_cells and self.n_parallel == 1
-        if at_risk and (adapters := runner.adapters) and adapters.tag == sequence.adapters:
+        at_risk = sequence.holds_draft and runner.memory.may_lose_cells
+        adapters = runner.adapters
+        can_repeat = adapters and adapters.tag == sequence.adapters and (self.n_parallel == 1 or not sequence.request)
+        if (at_risk or sequence.ended_in_draft) and can_repeat and sequence.n:
             self._evaluate((), for_logits=True, adapters=adapters)
 
     def _as_prompt(self, tokens: Iterable[int]) -> Prompt:
@@ -285,6 +289,8 @@ class Stateful(LlamaBase):
 
     def _last_logits(self) -> Floats:
         self._adopt_logits()
+        if self._engine.sequence.ended_in_draft:
+            self._take_back_draft()
         while (logits := self._engine.sequence.logits) is None:
             self._evaluate((), for_logits=True)
         return logits

@@ -112,7 +112,7 @@ def _evaluate(engine: Engine, spans: list[Span], scope: Scope) -> list[Floats] |
 def _packs(engine: Engine, lengths: Listing[int]) -> Iterator[list[int]]:
     """Indices of inputs, grouped into batches."""
     target, order = longest_input(engine)[0], list(range(len(lengths)))
-    # Packing changes the rounding, and flash_attn=False promises llama-cpp-python's numbers.
+    # Packing changes the rounding, and flash_attn=False asks for llama-cpp-python's numbers.
     if engine.context.params.flash_attn_type != raw.LLAMA_FLASH_ATTN_TYPE_DISABLED:
         order.sort(key=lengths.__getitem__)
         if not (engine.model.params.n_gpu_layers and raw.llama_supports_gpu_offload()):

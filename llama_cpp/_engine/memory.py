@@ -130,8 +130,10 @@ class Memory:
     def drop_draft(self, sequence: Sequence) -> None:
         """For a request that has ended. Where that could cost cells, the sequence's next use does it."""
         sequence.ahead.clear()
-        if sequence.holds_draft and not self.may_lose_cells:
-            self.rewind(sequence, sequence.n)
+        if sequence.holds_draft and self._context.positions(sequence.index).stop > sequence.position(sequence.n):
+            if not self.may_lose_cells:
+                self.rewind(sequence, sequence.n)
+            sequence.logits, sequence.ended_in_draft = None, True
 
     def swap_out(self, request: Request, sequence: Sequence) -> None:
         self.rewind(sequence, sequence.n)

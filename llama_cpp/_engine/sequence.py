@@ -36,6 +36,8 @@ class Sequence:
         # The checkpoint that was taken only to take back a draft. The next such one replaces it.
         self.draft_checkpoint: int | None = None
         self.holds_draft = False
+        # The context's last logits follow a drafted token that the text never reached.
+        self.ended_in_draft = False
         self.needs_trim = False
         self.decode_failed = False
         self.filled_by_user = False
@@ -64,14 +66,14 @@ class Sequence:
 
     def move_to(self, n: int) -> None:
         if n != self.n:
-            self.logits = None
+            self.logits, self.ended_in_draft = None, False
         self.ahead.clear()
         self.n = n
 
     def set_length(self, n: int) -> None:
         """A program's `n_tokens = n`. If that is more, it has filled the cells through the raw API."""
         if n > self.n:
-            self.filled_by_user = True
+            self.filled_by_user, self.holds_draft = True, False
             self._drop_checkpoints_after(self.n)
             # Handlers mark the cells of a picture with negative ids, and have counted them in positions.
             unclaimed = max([self.n, *(span.end for span in self.spans)])
@@ -101,7 +103,7 @@ class Sequence:
         self.spans = [span for span in spans if span.end <= len(ids)]
 
     def append(self, ids: Ids, logits: Floats | None = None) -> None:
-        self.logits = None
+        self.logits, self.ended_in_draft = None, False
         self.ids[self.n : self.n + len(ids)] = ids
         self.n += len(ids)
         self.logits = logits

@@ -80,11 +80,13 @@ def convert(target: Path, converter: str, source: str, name: str, model_type: st
 
 
 def quantize(target: Path, quantization: str) -> None:
-    sys.path.append(str(Path(__file__).parents[2]))  # the parent may have found the package on a path of its own
+    if (home := str(Path(__file__).parents[2])) not in sys.path:
+        sys.path.insert(0, home)  # the parent found the package on a path of its own
     raw: Any = import_module("llama_cpp")
     raw.llama_log_set(raw.llama_log_callback(), None)  # straight to standard error, where the parent reads progress
     params = raw.llama_model_quantize_default_params()
     params.ftype = getattr(raw, f"LLAMA_FTYPE_MOSTLY_{quantization}")
+    params.allow_requantize = True  # the converter keeps a checkpoint's MXFP4 and NVFP4 tensors
     params.nthread = import_module("llama_cpp._native.process").usable_cores()
     model, quantized = target / "model.gguf", target / "quantized.gguf"
     if raw.llama_model_quantize(os.fsencode(model), os.fsencode(quantized), params):

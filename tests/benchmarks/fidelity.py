@@ -13,9 +13,9 @@ from llama_cpp import Llama
 from llama_cpp import llama_cpp as raw
 from tests.benchmarks.speed import header, row, summary
 from tests.support import models
+from tests.support.process import STOCK_KERNELS as STOCK
 from tests.support.process import run_python
 
-STOCK = {"LLAMA_CPP_STOCK_KERNELS": "1"}
 PASSAGES = ("types", "execmodel", "formatstrings", "debugger")
 PASSAGE_TOKENS = 512
 

@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType
 from tests.benchmarks import contenders
 from tests.benchmarks.speed import header, race, ratio, row, started
 from tests.benchmarks.workloads import timed
+from tests.support.process import STOCK_KERNELS
 from tests.support.tiny_text import RandomFile, add_vocabulary
 from tests.support.weights import KINDS, random_weights
 
@@ -65,7 +66,7 @@ def main():
     parser.add_argument("--instructions", choices=contenders.INSTRUCTION_SETS, help="build both for only these")
     args = parser.parse_args()
     ours, _ = contenders.limited_to(args.instructions)
-    envs = ours, ours | {"LLAMA_CPP_STOCK_KERNELS": "1"}
+    envs = ours, ours | STOCK_KERNELS
 
     header("Tokens in a step", *WIDTHS)
     for experts, kind in ((experts, kind) for experts in (False, True) for kind in args.only):

@@ -8,6 +8,7 @@ from llama_cpp import llama_chat_format
 from tests.media.chatting import chat, load, prompt_ids
 from tests.media.samples import data_uri, encoded, noise, part, user
 from tests.support import models
+from tests.support.process import STOCK_KERNELS, run_function
 from tests.support.reference import run_reference
 
 FAMILIES = "MTMD Gemma4 Llava15 Llava16 Obsidian Moondream NanoLlava Llama3VisionAlpha MiniCPMv26 Qwen25VL"
@@ -54,13 +55,17 @@ def expected(tmp_path_factory):
     return json.loads(run_reference(code, job).stdout)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_prompts_and_answers(case, expected):
+def check_prompts_and_answers(case, expected):
     handler = getattr(llama_chat_format, case.rstrip("-") + "ChatHandler")(models.tiny_vision().mmproj, verbose=False)
     if case.endswith("-"):
         handler.DEFAULT_SYSTEM_MESSAGE = None
     with load(chat_handler=handler, flash_attn=False) as llm:
-        for messages, (ids, choices) in zip(CONVERSATIONS, expected[case], strict=True):
+        for messages, (ids, choices) in zip(CONVERSATIONS, json.loads(expected), strict=True):
             assert [max(token, 0) for token in prompt_ids(llm, messages)] == ids
             llm.reset()
             assert chat(llm, messages, max_tokens=8)["choices"] == choices
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_prompts_and_answers(case, expected):
+    run_function(check_prompts_and_answers, case, json.dumps(expected[case]), env=STOCK_KERNELS)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.compat import programs
 from tests.support import models
-from tests.support.process import run_python
+from tests.support.process import STOCK_KERNELS, run_python
 from tests.support.reference import run_reference
 
 FILES = [Path(__file__).with_name(f"differential_{topic}.py") for topic in ("completions", "stateful", "models")]
@@ -37,7 +37,7 @@ def both(tmp_path_factory):
     @functools.cache
     def results(run, file):
         folder = tmp_path_factory.mktemp("differential")
-        return programs.results_of(run, file, model_paths(), folder, env={"LLAMA_CPP_STOCK_KERNELS": "1"})
+        return programs.results_of(run, file, model_paths(), folder, env=STOCK_KERNELS)
 
     return lambda name: [programs.observed(results(run, FILE_OF[name]), name) for run in (run_python, run_reference)]
 

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -148,7 +150,7 @@ def test_a_state_saved_over_a_draft_keeps_the_requests_adapter(tmp_path):
     for draft_model in (None, lambda ids: [1, 1]):
         llm = load(models.tiny_swa(), swa_full=False, draft_model=draft_model)
         llm.load_lora("style", tmp_path / "style.gguf")
-        say(llm, "abc", lora="style", stopping_criteria=lambda ids, _: len(ids) > 4)
+        list(itertools.islice(complete(llm, "abc", lora="style", stream=True), 2))
         assert llm._engine.sequence.holds_draft == bool(draft_model)
         states.append(llm.save_state())
     assert (states[0].fingerprint, states[0].n_tokens) == (states[1].fingerprint, states[1].n_tokens)

@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
-from llama_cpp import Llama, LlamaGrammar
+from llama_cpp import Llama, LlamaGrammar, StateError
+from llama_cpp import llama_cpp as raw
 from llama_cpp._engine.jump_forward import GrammarDrafter
 from llama_cpp._native.grammar import JSON_GBNF, Grammar
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
@@ -165,3 +167,78 @@ def test_forced_text_is_tokenized_as_in_the_middle_of_a_text(name):
         tokens = GrammarDrafter(model, constrained).draft(None, None, 31).tokens.tolist()
         assert model.detokenize(tokens).decode() == forced
         assert tokens == model.tokenize(f"Here:\n{forced}".encode(), False, False)[-len(tokens) :]
+
+
+EACH_MEMORY = pytest.mark.parametrize(
+    "model", [models.tiny, models.tiny_hybrid, models.tiny_recurrent, models.tiny_swa]
+)
+
+
+def ended_in_a_draft(model, streamed=False, **options):
+    """A model whose last call ended before its draft did, and one that made the same call without drafts."""
+    pair = [load(model(), jump_forward=jumps, swa_full=False, **options) for jumps in (True, False)]
+    for llm in pair:
+        if streamed:
+            next(
+                chunk for chunk in complete(llm, letters(26, 0), 99, grammar=FORM, stream=True) if text_of(chunk) == "D"
+            )
+        else:
+            complete(llm, letters(26, 0), 99, grammar=FORM, stop=["DIG"])
+    assert pair[0].last_speculative_stats["drafted"]
+    return pair
+
+
+def raw_logits(llm, tokens=()):
+    if tokens:
+        assert (
+            raw.llama_decode(llm.ctx, raw.llama_batch_get_one((raw.llama_token * len(tokens))(*tokens), len(tokens)))
+            == 0
+        )
+    return np.ctypeslib.as_array(raw.llama_get_logits_ith(llm.ctx, -1), (llm.n_vocab(),)).copy()
+
+
+@EACH_MEMORY
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_raw_api_finds_no_draft_in_the_context(model, streamed):
+    jumped, plain = ended_in_a_draft(model, streamed)
+    if streamed:
+        jumped.eval([])
+    for tokens in ((), [70]):
+        assert raw_logits(jumped, tokens) == pytest.approx(raw_logits(plain, tokens), abs=2e-3)
+
+
+@EACH_MEMORY
+def test_an_assigned_sampler_reads_the_last_real_tokens_logits(model):
+    pair = ended_in_a_draft(model, streamed=True)
+    for llm in pair:
+        llm._sampler = llm._init_sampler(temp=0)
+    assert pair[0].sample() == pair[1].sample()
+
+
+@EACH_MEMORY
+def test_cells_that_a_program_decodes_after_a_draft_are_kept(model):
+    pair = ended_in_a_draft(model, streamed=True)
+    for llm in pair:
+        raw.llama_memory_clear(raw.llama_get_memory(llm.ctx), True)
+        llm.n_tokens = 0
+        raw_logits(llm, [80, 81, 82, 83, 84])
+        llm.n_tokens = 5
+        llm.save_state()
+    assert raw_logits(pair[0], [70]) == pytest.approx(raw_logits(pair[1], [70]), abs=2e-3)
+
+
+@EACH_MEMORY
+@pytest.mark.parametrize("n_parallel", [1, 2])
+def test_no_token_is_lost_with_a_draft(model, n_parallel):
+    def load_refused_state(llm):
+        state = load(model(), type_k="f16", type_v="f16", n_ctx=256).save_state()
+        state.fingerprint, state.llama_state = None, bytes(state.llama_state)[:-1]
+        state.llama_state_size -= 1
+        with pytest.raises(StateError):
+            llm.load_state(state)
+
+    for act in (Llama.save_state, lambda llm: llm.eval([]), load_refused_state):
+        llm, _ = ended_in_a_draft(model, streamed=n_parallel == 1, n_parallel=n_parallel)
+        before = llm.n_tokens
+        act(llm)
+        assert llm.n_tokens == before

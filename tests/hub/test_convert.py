@@ -141,6 +141,13 @@ def test_every_offered_type_needs_no_importance_matrix(tmp_path, quantization):
     assert GGUFReader(model).fields["general.file_type"].contents() == LlamaFileType[f"MOSTLY_{quantization}"]
 
 
+def test_tensors_that_came_quantized_are_taken_too(tmp_path):
+    shutil.copy(models.tiny(), model := tmp_path / "model.gguf")
+    for quantization in ("Q8_0", "Q4_0"):
+        run_quantizer(tmp_path, REPO, quantization)
+    assert GGUFReader(model).fields["general.file_type"].contents() == LlamaFileType.MOSTLY_Q4_0
+
+
 def test_a_failed_quantization_says_why_and_leaves_nothing(tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"not a model")
     with pytest.raises(ModelLoadError, match=r"(?s)quantizer failed on acme/checkpoint.*invalid magic"):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from llama_cpp._library import library_folder
-from tests.support.process import ROOT, run_python
+from tests.support.process import ROOT, STOCK_KERNELS, run_function
 
 AVX2 = ("avx2", "fma", "f16c")
 AVX512 = (*AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
@@ -57,13 +57,12 @@ def compiled(variant):
 
 def run_with(variant, function, *arguments):
     """Call a test module's function in a new process. `variant` may also be "stock", for ggml's own kernels."""
-    code = f"import sys; from {function.__module__} import {function.__name__} as run; run(*sys.argv[1:])"
     # Threads that outnumber the cores would spin at each barrier.
     env = {"OMP_WAIT_POLICY": "passive"}
     if variant == "stock":
-        env["LLAMA_CPP_STOCK_KERNELS"] = "1"
+        env |= STOCK_KERNELS
     elif variant != "installed":
         # The loader binds ggml's calls to the first library that defines them.
         libraries = [os.environ.get("LD_PRELOAD", ""), compiled(variant), library_folder() / "libggml-cpu.so"]
         env |= {"KERNEL_VARIANT": str(compiled(variant)), "LD_PRELOAD": " ".join(map(str, libraries))}
-    return run_python(code, *arguments, env=env, timeout=500).stdout
+    return run_function(function, *arguments, env=env, timeout=500)

@@ -11,7 +11,7 @@ import pytest
 from llama_cpp import llama_cpp as raw
 from llama_cpp import mtmd_cpp
 from tests.support import models
-from tests.support.process import run_python
+from tests.support.process import STOCK_KERNELS, run_python
 from tests.support.reference import run_reference
 
 DECODE_LOOP = """
@@ -39,7 +39,7 @@ DECODE_LOOP = """
 
 
 def test_a_decode_loop_says_what_it_does_on_the_reference():
-    text = run_python(DECODE_LOOP, models.smollm()).stdout
+    text = run_python(DECODE_LOOP, models.smollm(), env=STOCK_KERNELS).stdout
     assert text.startswith(" Paris")
     assert text == run_reference(DECODE_LOOP, models.smollm()).stdout
 

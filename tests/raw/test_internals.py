@@ -12,7 +12,7 @@ from llama_cpp._native.handle import live_handles
 from llama_cpp._native.sampler import SamplingOptions
 from llama_cpp.llama_grammar import LlamaGrammar
 from tests.support import models
-from tests.support.process import run_python
+from tests.support.process import STOCK_KERNELS, run_python
 from tests.support.reference import run_reference
 
 CUSTOM_ENGINE = """
@@ -86,8 +86,7 @@ CUSTOM_ENGINE = """
 
 
 def test_a_custom_engine_computes_what_it_does_on_the_reference():
-    same_rounding = {"LLAMA_CPP_STOCK_KERNELS": "1"}  # llama.cpp's defaults use flash attention
-    runs = (run(CUSTOM_ENGINE, models.tiny(), env=same_rounding) for run in (run_python, run_reference))
+    runs = (run(CUSTOM_ENGINE, models.tiny(), env=STOCK_KERNELS) for run in (run_python, run_reference))
     ours, theirs = (json.loads(run.stdout) for run in runs)
     assert ours == theirs
     assert len({str(ours[name][1]) for name in ("greedy", "top_k", "grammar", "custom", "logit_bias")}) == 5

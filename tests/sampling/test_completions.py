@@ -10,7 +10,7 @@ import llama_cpp
 from llama_cpp import LlamaGrammar, llama_grammar
 from tests.sampling.tools import accepts, ramble
 from tests.support import models
-from tests.support.process import run_python
+from tests.support.process import STOCK_KERNELS, run_python
 from tests.support.reference import run_reference
 
 PERSON = {
@@ -46,7 +46,9 @@ print(json.dumps(texts))
 
 
 def from_both(path, jobs):
-    return [json.loads(run(JOB, path, json.dumps(jobs)).stdout) for run in (run_python, run_reference)]
+    return [
+        json.loads(run(JOB, path, json.dumps(jobs), env=STOCK_KERNELS).stdout) for run in (run_python, run_reference)
+    ]
 
 
 def test_seeded_output_equals_the_references():

@@ -7,10 +7,18 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+# For comparisons with ggml, or with llama-cpp-python, whose numbers our kernels give only to rounding.
+STOCK_KERNELS = {"LLAMA_CPP_STOCK_KERNELS": "1"}
 
 
 def python_command(code, *args):
     return [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(code), *map(str, args)]
+
+
+def run_function(function, *args, **options):
+    """Call a module's function in a fresh interpreter, with `args` as strings, and return what it prints."""
+    code = f"import sys; from {function.__module__} import {function.__name__} as run; run(*sys.argv[1:])"
+    return run_python(code, *args, **options).stdout
 
 
 def run_python(code, *args, timeout=60, env=None):
