@@ -14,7 +14,7 @@ from llama_cpp import llama_cpp as raw
 from tests.benchmarks.speed import header, row, summary
 from tests.support import models
 from tests.support.process import STOCK_KERNELS as STOCK
-from tests.support.process import run_python
+from tests.support.process import run_function
 
 PASSAGES = ("types", "execmodel", "formatstrings", "debugger")
 PASSAGE_TOKENS = 512
@@ -42,11 +42,6 @@ def print_costs(model):
     print(json.dumps([seconds, peak]))
 
 
-def in_child(function, *arguments, env):
-    code = f"import sys; from tests.benchmarks.fidelity import {function.__name__} as run; run(*sys.argv[1:])"
-    return run_python(code, *arguments, env=env, timeout=3600).stdout
-
-
 def widened(model, folder):
     """The same weights in F16. ggml multiplies those in 32 bits and rounds no input, so they are the yardstick."""
     params = raw.llama_model_quantize_default_params()
@@ -66,14 +61,16 @@ def compare(name, model):
     with tempfile.TemporaryDirectory() as folder:
 
         def predicted(model, env, attention="flash"):
-            in_child(save_predictions, model, file := Path(folder, "predictions.npz"), attention, env=env)
+            run_function(
+                save_predictions, model, file := Path(folder, "predictions.npz"), attention, env=env, timeout=3600
+            )
             return dict(np.load(file))
 
         ours, stock, unfused = predicted(model, {}), predicted(model, STOCK), predicted(model, STOCK, "plain")
         exact = predicted(widened(model, folder), STOCK)
     divergences = [divergence(*pair) for pair in [(exact, ours), (exact, stock), (stock, ours), (stock, unfused)]]
     perplexities = " / ".join(f"{np.exp(-own['hits'].mean()):.3f}" for own in (ours, stock, exact))
-    costs = np.array([[json.loads(in_child(print_costs, model, env=env)) for env in ({}, STOCK)] for _ in range(3)])
+    costs = np.array([[json.loads(run_function(print_costs, model, env=env)) for env in ({}, STOCK)] for _ in range(3)])
     loads, peaks = (" / ".join(map(summary, costs[:, :, column].T)) for column in (0, 1))
     row(name, *divergences, perplexities, loads, peaks)
 
