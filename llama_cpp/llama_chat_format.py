@@ -5,8 +5,9 @@
 from functools import partial
 from typing import Any
 
-from ._chat import chatml_tools, functionary
-from ._chat.formats import (
+from ._chat.tools import chatml
+from ._chat.tools import functionary
+from ._chat.templates.formats import (
     CHATML_CHAT_TEMPLATE as CHATML_CHAT_TEMPLATE,
     FORMATS,
     LLAMA3_INSTRUCT_CHAT_TEMPLATE as LLAMA3_INSTRUCT_CHAT_TEMPLATE,
@@ -14,7 +15,7 @@ from ._chat.formats import (
     MIXTRAL_INSTRUCT_CHAT_TEMPLATE as MIXTRAL_INSTRUCT_CHAT_TEMPLATE,
     guess_chat_format_from_gguf_metadata as guess_chat_format_from_gguf_metadata,
 )
-from ._chat.formatter import (
+from ._chat.templates.formatter import (
     ChatFormatter as ChatFormatter,
     ChatFormatterResponse as ChatFormatterResponse,
     Jinja2ChatFormatter as Jinja2ChatFormatter,
@@ -90,4 +91,4 @@ format_gemma = _format("gemma")
 
 functionary_chat_handler = _handler(functionary.plan_first_version, "functionary")
 functionary_v1_v2_chat_handler = _handler(functionary.plan_v1_or_v2, "functionary-v2", "functionary-v1")
-chatml_function_calling = _handler(chatml_tools.plan, "chatml-function-calling")
+chatml_function_calling = _handler(chatml.plan, "chatml-function-calling")

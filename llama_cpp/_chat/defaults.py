@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from .formats import guess_chat_format_from_gguf_metadata
-from .formatter import Jinja2ChatFormatter
 from .handler import LlamaChatCompletionHandler
+from .templates.formats import guess_chat_format_from_gguf_metadata
+from .templates.formatter import Jinja2ChatFormatter
 
 __all__ = ["guess_chat_format_from_gguf_metadata", "handlers_for"]
 

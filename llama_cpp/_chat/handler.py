@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from .._errors import InvalidArgumentError
-from .formatter import ChatFormatter
-from .reply import reply
+from .planning import reply
+from .templates.formatter import ChatFormatter
 
 if TYPE_CHECKING:
     from .. import llama_types as types

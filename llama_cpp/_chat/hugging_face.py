@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from . import template
-from .formatter import ChatFormatter, ChatFormatterResponse, fit_content
 from .handler import LlamaChatCompletionHandler, chat_formatter_to_chat_completion_handler
 from .messages import as_dict, require_text
+from .templates import jinja
+from .templates.formatter import ChatFormatter, ChatFormatterResponse, fit_content
 
 
 def hf_autotokenizer_to_chat_formatter(pretrained_model_name_or_path: str | os.PathLike[str]) -> ChatFormatter:
@@ -20,7 +20,7 @@ def hf_autotokenizer_to_chat_formatter(pretrained_model_name_or_path: str | os.P
     def format_with_tokenizer(messages: list[Any], **kwargs: Any) -> ChatFormatterResponse:
         if isinstance(tokenizer.chat_template, str):
             messages = fit_content(tokenizer.chat_template, messages)
-        prompt = template.rendered_by(lambda: tokenizer.apply_chat_template(messages, tokenize=False, **kwargs))
+        prompt = jinja.rendered_by(lambda: tokenizer.apply_chat_template(messages, tokenize=False, **kwargs))
         return ChatFormatterResponse(prompt, tokenizer.eos_token, added_special=True)
 
     return format_with_tokenizer
@@ -47,7 +47,7 @@ def hf_tokenizer_config_to_chat_formatter(
     def format_with_config(messages: list[Any], **kwargs: Any) -> ChatFormatterResponse:
         # Templates that find no clock print a fixed date, and programs have been getting that prompt.
         variables = {"bos_token": bos, "eos_token": eos, "strftime_now": Undefined(name="strftime_now"), **kwargs}
-        prompt = template.render(source, messages=fit_content(source, [*messages, *cue]), **variables)
+        prompt = jinja.render(source, messages=fit_content(source, [*messages, *cue]), **variables)
         return ChatFormatterResponse(prompt, [eos, bos], added_special=True)
 
     return format_with_config

@@ -12,12 +12,12 @@ from .._engine.callbacks import StoppingCriteriaList
 from .._engine.picker import callables
 from .._engine.prompt import Prompt
 from .._native.projector import Text
-from .literal import Masks
 from .messages import utf8
-from .parsed import Parser, Reader
 from .request import ChatRequest, read_request, stop_list
 from .responses import convert_completion_to_chat, convert_completion_to_chat_function
-from .stops import WordStops, ends_turn
+from .templates.literal import Masks
+from .tools.parsed import Parser, Reader
+from .tools.stops import WordStops, ends_turn
 
 if TYPE_CHECKING:
     from ..llama import Llama
@@ -31,7 +31,7 @@ class Turn:
     add_special: bool = True
     stop: str | list[str] | None = None  # besides the caller's
     options: dict[str, Any] = field(default_factory=dict)  # for create_completion, over the caller's
-    shown: frozenset[int] = frozenset()  # special tokens that `parse` has to see
+    visible_tokens: frozenset[int] = frozenset()  # special tokens that `parse` has to see
     parse: Parser | None = None
     forced: str | None = None  # without a parser: the tool whose arguments the whole text is
     legacy: bool = False  # fill `function_call` even if the request did not ask in the old way
@@ -43,7 +43,7 @@ Planner = Callable[["Llama", ChatRequest], Turn]
 
 
 def tokens_among(llama: Llama, *markers: str) -> frozenset[int]:
-    """Every token that the markers are written with, for `Turn.shown`."""
+    """Every token that the markers are written with, for `Turn.visible_tokens`."""
     tokenize = llama._engine.model.tokenize
     return frozenset(token for marker in markers if marker for token in tokenize(utf8(marker), False, True))
 
@@ -70,7 +70,7 @@ def take_turn(
         on_failure.callback(prompt.close)
         if reader:
             tokens = reader.tokens
-            prompt.preserved_tokens = turn.shown
+            prompt.preserved_tokens = turn.visible_tokens
             prompt.on_text = lambda _text, ids: tokens.extend(ids)
         result: Any = llama.create_completion(prompt=prompt, **settings)
         on_failure.pop_all()
@@ -89,7 +89,7 @@ def _stops_that_cut(llama: Llama, request: ChatRequest, turn: Turn) -> list[str]
         return [*stops, *own]
     in_words = [stop for stop in (*stops, *filterfalse(ends_turn, own)) if stop]
     if in_words and turn.parse and request.choice == "auto":
-        model, shown = llama._engine.model, turn.shown
+        model, shown = llama._engine.model, turn.visible_tokens
         watcher = WordStops(in_words, turn.parse, lambda token: model.piece(token, token in shown))
         turn.parse, turn.criteria = watcher.parse, [*turn.criteria, watcher]
     return list(filter(ends_turn, own))

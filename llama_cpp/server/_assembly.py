@@ -10,8 +10,8 @@ from starlette.exceptions import HTTPException
 from .. import __version__
 from ._edge import Edge
 from ._failures import Failure, on_error
-from ._gate import Gate
 from ._metrics import Metrics
+from ._queue import ModelQueue
 from ._reply import Service
 from ._routes import add_routes
 from .settings import ModelSettings, ServerSettings
@@ -19,14 +19,14 @@ from .settings import ModelSettings, ServerSettings
 
 def build_app(settings: ServerSettings, models: Sequence[ModelSettings]) -> FastAPI:
     metrics = Metrics()
-    gate = Gate(models, settings.max_queue, metrics)
+    queue = ModelQueue(models, settings.max_queue, metrics)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         try:
             yield
         finally:
-            await gate.close()
+            await queue.close()
 
     app = FastAPI(
         title="llama_cpp server",
@@ -34,8 +34,8 @@ def build_app(settings: ServerSettings, models: Sequence[ModelSettings]) -> Fast
         lifespan=lifespan,
         exception_handlers={Failure: on_error, HTTPException: on_error},
     )
-    app.state._gate = gate
-    add_routes(app, Service(settings, gate, metrics))
+    app.state._queue = queue
+    add_routes(app, Service(settings, queue, metrics))
     app.add_middleware(Edge, settings=settings, metrics=metrics)
     # Outermost, since a browser's preflight carries no key.
     app.add_middleware(

@@ -16,9 +16,9 @@ from .._api.threads import AsyncStream, in_thread
 from .._engine.scope import Scope
 from .._media.access import MediaAccess
 from ._failures import as_failure
-from ._gate import Gate, Loaded
 from ._json import JsonResponse, encode
 from ._metrics import Metrics
+from ._queue import Loaded, ModelQueue
 from .settings import ServerSettings
 
 Json = dict[str, Any]
@@ -35,8 +35,8 @@ _STREAM_HEADERS = [
 class Service:
     """What the requests of one application share."""
 
-    def __init__(self, settings: ServerSettings, gate: Gate, metrics: Metrics) -> None:
-        self.settings, self.gate, self.metrics = settings, gate, metrics
+    def __init__(self, settings: ServerSettings, queue: ModelQueue, metrics: Metrics) -> None:
+        self.settings, self.queue, self.metrics = settings, queue, metrics
         self.media = MediaAccess(settings.media_root and settings.media_root.absolute(), tuple(settings.media_hosts))
         self.streams: set[Scope] = set()
 
@@ -75,7 +75,7 @@ class Reply(Response):
         """The response; or None, after a stream of which only the ending is still to be sent."""
         joined = time.perf_counter()
         try:
-            async with self._service.gate.turn(self._model) as loaded:
+            async with self._service.queue.turn(self._model) as loaded:
                 # The thread keeps the policy for good: the choices of a stream read their media as they start.
                 with self._service.media.applied():
                     result = await in_thread(partial(self._run, loaded), self._scope)

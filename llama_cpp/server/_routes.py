@@ -11,9 +11,9 @@ from .. import llama_types
 from . import _work as work
 from . import types
 from ._body import read_body
-from ._gate import Loaded
 from ._json import JsonResponse
 from ._metrics import CONTENT_TYPE
+from ._queue import Loaded
 from ._reply import Reply, Service
 
 _OPENAI, _EXTRAS = "OpenAI V1", "Extras"
@@ -51,7 +51,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models", tags=[_OPENAI])
     async def models() -> Response:
-        return JsonResponse({"object": "list", "data": [{"id": name, **entry} for name in service.gate.models]})
+        return JsonResponse({"object": "list", "data": [{"id": name, **entry} for name in service.queue.models]})
 
     @app.head("/health", include_in_schema=False)  # as `wget --spider` and uptime monitors ask
     @app.get("/health", tags=[_EXTRAS])

@@ -63,10 +63,10 @@ def _try_binding(host: str, port: int) -> None:
 def serve(app: FastAPI, settings: ServerSettings) -> None:
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            # At its own deadline uvicorn sends a bare 500 and logs a traceback. A closed gate answers 503.
+            # At its own deadline uvicorn sends a bare 500 and logs a traceback. A closed queue answers 503.
             draining = asyncio.create_task(super().shutdown(sockets))
             await asyncio.wait([draining], timeout=settings.drain_timeout)
-            await app.state._gate.close()
+            await app.state._queue.close()
             await draining
 
     config = uvicorn.Config(

@@ -15,7 +15,7 @@ from .._native.context import Floats
 from ..llama_grammar import LlamaGrammar
 from . import types
 from ._failures import Failure
-from ._gate import Loaded
+from ._queue import Loaded
 from ._reply import Json
 
 _NOT_FOR_LLAMA = {"best_of", "logit_bias_type", "min_tokens", "user"}

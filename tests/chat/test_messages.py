@@ -6,8 +6,8 @@ import json
 import pytest
 
 from llama_cpp import LlamaError, LlamaGrammar, llama_chat_format
-from llama_cpp._chat.formats import FORMATS
-from llama_cpp._chat.parsed import Reader, Said
+from llama_cpp._chat.templates.formats import FORMATS
+from llama_cpp._chat.tools.parsed import ParsedReply, Reader
 from llama_cpp.llama_chat_format import ChatFormatterResponse, Jinja2ChatFormatter
 from tests.chat.support import (
     QUESTION,
@@ -297,7 +297,7 @@ def test_reasoning_under_a_template_that_knows_none():
 def test_a_long_stream_is_parsed_in_linear_time():
     def bytes_parsed(length):
         sizes = []
-        reader = Reader(lambda text, tokens, final: sizes.append(len(text)) or Said(text), False, lambda: None)
+        reader = Reader(lambda text, tokens, final: sizes.append(len(text)) or ParsedReply(text), False, lambda: None)
         pieces = [("abcd", None)] * (length // 4) + [("", "stop")]
         choices = ({"text": text, "logprobs": None, "finish_reason": ending} for text, ending in pieces)
         chunks = ({"id": "", "created": 0, "model": "", "choices": [choice]} for choice in choices)

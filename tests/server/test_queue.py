@@ -10,8 +10,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from llama_cpp.server._gate import Gate
 from llama_cpp.server._metrics import Metrics
+from llama_cpp.server._queue import ModelQueue
 from llama_cpp.server.settings import ModelSettings
 from tests.media.loopback import serving as web_server
 from tests.server.conftest import ENDLESS, QUESTION, error_of
@@ -163,20 +163,22 @@ def test_a_hang_up_as_a_swap_begins_lets_nobody_onto_the_model_that_is_closing()
     """Both happen in one round of the event loop, which clients on sockets cannot arrange."""
 
     async def scenario():
-        gate = Gate([ModelSettings(model=models.tiny(), model_alias=name, **QUIET) for name in "ab"], 8, Metrics())
+        queue = ModelQueue(
+            [ModelSettings(model=models.tiny(), model_alias=name, **QUIET) for name in "ab"], 8, Metrics()
+        )
 
         async def ask(name):
-            async with gate.turn(name) as loaded:
+            async with queue.turn(name) as loaded:
                 await asyncio.sleep(0.05)
                 return loaded.llama("a", max_tokens=1)
 
         try:
-            async with gate.turn("a"):
+            async with queue.turn("a"):
                 swapping, later = asyncio.create_task(ask("b")), asyncio.create_task(ask("a"))
                 await asyncio.sleep(0)
                 swapping.cancel()
             return await later
         finally:
-            await gate.close()
+            await queue.close()
 
     assert asyncio.run(scenario())["usage"]["completion_tokens"] == 1

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..._errors import ChatTemplateError
-from ..formatter import ChatFormatter, Jinja2ChatFormatter
 from ..messages import MEDIA_MARKER
+from ..templates.formatter import ChatFormatter, Jinja2ChatFormatter
 from .handler import MultimodalHandler
 from .parts import is_media, map_parts
 

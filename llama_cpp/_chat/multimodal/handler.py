@@ -20,9 +20,9 @@ from ..._media.bounds import Budget
 from ..._media.decode import Hooks, Item, bitmap_of, check_count, check_fit, decoded
 from ..._media.sources import read_source
 from ..._native.projector import Bitmap, Projector, Text
-from ..formatter import ChatFormatter
 from ..messages import Message, as_dict, checked_messages
-from ..reply import reply
+from ..planning import reply
+from ..templates.formatter import ChatFormatter
 from .parts import fill, find_items, lay_out, mark_media, source_key
 from .projectors import Projectors
 

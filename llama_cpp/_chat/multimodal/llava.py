@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..formatter import ChatFormatter, ChatFormatterResponse
-from ..template import render
+from ..templates.formatter import ChatFormatter, ChatFormatterResponse
+from ..templates.jinja import render
 from .handler import MultimodalHandler
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from ..messages import parts_of
-from ..template import render
+from ..templates.jinja import render
 from .gguf import MTMDChatHandler
 from .parts import item_of
 

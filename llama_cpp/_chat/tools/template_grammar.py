@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .._schema.converter import convert_parts
-from .._schema.portable import arguments_of
+from ..._schema.converter import convert_parts
+from ..._schema.portable import arguments_of
+from ..request import Schema
 from . import gbnf
-from .request import Schema
 
 # llama.cpp names such a rule after the place of its tool, and of its argument where a family writes each apart.
 _ARGUMENTS = re.compile(r"^(?:tool|ling3-arg)-(\d+)(?:(?:-arg)?-(\d+))?-schema(?= ::=)", re.MULTILINE)

@@ -3,19 +3,19 @@
 import json
 from typing import Any
 
-from .._errors import InvalidArgumentError
-from .._schema.portable import for_converter, for_strict_templates
-from .formatter import Jinja2ChatFormatter
-from .messages import MEDIA_MARKER, Message, calls_of, is_text, parts_of, text_of, to_json, utf8
+from ..._errors import InvalidArgumentError
+from ..._schema.portable import for_converter, for_strict_templates
+from ..messages import MEDIA_MARKER, Message, calls_of, is_text, parts_of, text_of, to_json, utf8
+from ..request import ChatRequest, Schema, parameters_of
+from ..templates.formatter import Jinja2ChatFormatter
+from ..templates.jinja import thinks_by_default
 from .parsed import new_call_id
-from .request import ChatRequest, Schema, parameters_of
-from .template import thinks_by_default
 
 # llama.cpp copies and prints JSON by recursion, and its Jinja gives up at this depth.
 _DEEPEST = 128
 
 
-def native_inputs(
+def template_inputs(
     formatter: Jinja2ChatFormatter, request: ChatRequest, choice: str, schema: Schema | None, *, strict: bool = False
 ) -> bytes:
     """`strict` spells out the types of the tools' parameters, for a template that fails on them as they are."""
@@ -50,7 +50,7 @@ def native_inputs(
 
 
 def _answer(schema: Schema) -> Schema:
-    """Inside a choice, a value of any type gets a rule of its own, which `native_grammar` looks for."""
+    """Inside a choice, a value of any type gets a rule of its own, which `template_grammar` looks for."""
     found = for_converter(schema, "answer")
     return found if found.get("type") == "object" else {"anyOf": [found], "$defs": found.pop("$defs", {})}
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .formats import FORMATS, Layout, guess_chat_format_from_gguf_metadata
-from .formatter import ChatFormatter, Jinja2ChatFormatter
-from .generic import complete_turn, formatted, generic_turn, turn_from
 from .messages import calls_of
-from .native import native_turn
-from .quirks import accepted_history
 from .request import ChatRequest
+from .templates.formats import FORMATS, Layout, guess_chat_format_from_gguf_metadata
+from .templates.formatter import ChatFormatter, Jinja2ChatFormatter
+from .templates.quirks import accepted_history
+from .tools.generic import complete_turn, formatted, generic_turn, turn_from
+from .tools.template_syntax import template_syntax_turn
 from .turn import Encode, Turn, take_turn
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def _plan(render: ChatFormatter, llama: Llama, request: ChatRequest) -> Turn:
     uses_tools = bool(request.functions) or any(map(calls_of, request.messages))
     if uses_tools or request.watches_reasoning:
         template = _template_of(llama, render, request)
-        if template and (turn := native_turn(llama, template, request, uses_tools)):
+        if template and (turn := template_syntax_turn(llama, template, request, uses_tools)):
             return turn
         if not template and (request.forced or request.choice != "required") and _prints_tools(render, request):
             # Such a program has its own way to show calls and to read them.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from .responses import (
+from ..responses import (
     Json,
     call_delta,
     call_ending,
@@ -22,21 +22,21 @@ _REPARSE_SHARE = 512
 
 
 @dataclass(frozen=True)
-class Call:
+class ParsedCall:
     name: str
     arguments: str
     id: str = ""
 
 
 @dataclass(frozen=True)
-class Said:
+class ParsedReply:
     content: str = ""
     reasoning: str = ""
-    calls: Sequence[Call] = ()
+    calls: Sequence[ParsedCall] = ()
 
 
 # (the text so far, its token ids, whether it is complete). What it gives for more text extends what it gave before.
-Parser = Callable[[str, Sequence[int], bool], Said]
+Parser = Callable[[str, Sequence[int], bool], ParsedReply]
 
 
 def before_marker(text: str, marker: str) -> str:
@@ -66,21 +66,21 @@ class Reader:
     legacy: bool
     close: Callable[[], None]
     tokens: list[int] = field(default_factory=list)
-    _sent: Said = field(default_factory=Said)
+    _sent: ParsedReply = field(default_factory=ParsedReply)
     _ids: list[str] = field(default_factory=list)
 
     def response(self, completion: Json) -> Json:
         choice = completion["choices"][0]
         with closing(self):
-            said = self._sent = self._read(choice["text"], final=True)
-        message: Json = {"content": said.content or (None if said.calls else "")}
-        if said.reasoning:
-            message["reasoning_content"] = said.reasoning
-        if said.calls:
-            functions = [{"name": call.name, "arguments": call.arguments} for call in said.calls]
+            reply = self._sent = self._read(choice["text"], final=True)
+        message: Json = {"content": reply.content or (None if reply.calls else "")}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.calls:
+            functions = [{"name": call.name, "arguments": call.arguments} for call in reply.calls]
             message["tool_calls"] = [
                 {"id": self._next_id(call), "type": "function", "function": function}
-                for call, function in zip(said.calls, functions, strict=True)
+                for call, function in zip(reply.calls, functions, strict=True)
             ]
             if self.legacy:
                 message["function_call"] = dict(functions[0])
@@ -107,31 +107,31 @@ class Reader:
                 if ending:
                     yield chat_chunk(chunk, {}, chat_logprobs(*logprobs), self._ending(ending))
 
-    def _read(self, text: str, *, final: bool) -> Said:
-        said = self.parse(text, self.tokens, final)
-        calls = list(said.calls)
+    def _read(self, text: str, *, final: bool) -> ParsedReply:
+        reply = self.parse(text, self.tokens, final)
+        calls = list(reply.calls)
         if calls and not (calls[-1].name and (final or calls[-1].arguments)):
             calls.pop()  # its name and id may still grow
         # White space before a call is layout, so it waits for whatever follows it.
-        content = said.content if final and not calls else said.content.rstrip()
-        return Said(content, said.reasoning.strip(), calls)
+        content = reply.content if final and not calls else reply.content.rstrip()
+        return ParsedReply(content, reply.reasoning.strip(), calls)
 
-    def _next_id(self, call: Call) -> str:
+    def _next_id(self, call: ParsedCall) -> str:
         self._ids.append(call.id if call.id and call.id not in self._ids else new_call_id())
         return self._ids[-1]
 
     def _ending(self, finish_reason: str) -> str:
         return call_ending(finish_reason, self._sent.calls[-1].arguments) if self._sent.calls else finish_reason
 
-    def _deltas(self, said: Said) -> list[Json]:
-        """What is new in `said`. Nothing can be taken back, so a part that contradicts what was sent is left out."""
+    def _deltas(self, reply: ParsedReply) -> list[Json]:
+        """What is new in `reply`. Nothing can be taken back, so a part that contradicts what was sent is left out."""
         sent = self._sent
-        reasoning, content = _added(sent.reasoning, said.reasoning), _added(sent.content, said.content)
+        reasoning, content = _added(sent.reasoning, reply.reasoning), _added(sent.content, reply.content)
         deltas: list[Json] = [
             {key: text} for key, text in (("reasoning_content", reasoning), ("content", content)) if text
         ]
         calls = list(sent.calls)
-        for index, call in enumerate(said.calls):
+        for index, call in enumerate(reply.calls):
             if index == len(calls):
                 function, call_id = {"name": call.name, "arguments": call.arguments}, self._next_id(call)
                 calls.append(call)
@@ -143,7 +143,7 @@ class Reader:
             deltas.append({"tool_calls": [call_delta(index, function, call_id)]})
             if self.legacy and index == 0:
                 deltas[-1]["function_call"] = dict(function)
-        self._sent = Said(sent.content + content, sent.reasoning + reasoning, calls)
+        self._sent = ParsedReply(sent.content + content, sent.reasoning + reasoning, calls)
         return deltas
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..messages import RESULT_ROLES, calls_of, text_of
+from ..request import ChatRequest
+from ..templates.formatter import ChatFormatterResponse
+from ..turn import Turn
 from .dialect import Dialect
-from .formatter import ChatFormatterResponse
 from .generic import complete_turn, formatted, turn_from
-from .messages import RESULT_ROLES, calls_of, text_of
-from .request import ChatRequest
-from .turn import Turn
 
 if TYPE_CHECKING:
-    from ..llama import Llama
+    from ...llama import Llama
 
 _DIALECT = Dialect("functions.", ":\n", opener="message:\n")
 _EXAMPLE = _DIALECT.write("<function_name>", '{ "arg1": "value1", "arg2": "value2" }')

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .parsed import Parser, Said, before_marker, worth_parsing
+from .parsed import ParsedReply, Parser, before_marker, worth_parsing
 
 _TAG = re.compile(r"[<\[].+[>\]]\s*")
 
@@ -36,19 +36,19 @@ class WordStops:
         self._text, self._unread = self._text + self._unread, ""
         return self._cut(self._parse(self._text, self._tokens, False), settled=False) is not None
 
-    def parse(self, text: str, tokens: Sequence[int], final: bool) -> Said:
-        said = self._parse(text, tokens, final)
-        cut = self._cut(said, settled=final and not said.calls)
+    def parse(self, text: str, tokens: Sequence[int], final: bool) -> ParsedReply:
+        reply = self._parse(text, tokens, final)
+        cut = self._cut(reply, settled=final and not reply.calls)
         if cut or final:
-            return cut or said
-        return Said(self._certain(said.content), self._certain(said.reasoning), said.calls)
+            return cut or reply
+        return ParsedReply(self._certain(reply.content), self._certain(reply.reasoning), reply.calls)
 
-    def _cut(self, said: Said, settled: bool) -> Said | None:
+    def _cut(self, reply: ParsedReply, settled: bool) -> ParsedReply | None:
         """None if there is no stop. White space at the end may be the layout before a call, until that is `settled`."""
-        if (thoughts := self._before_stop(said.reasoning.strip())) is not None:
-            return Said(reasoning=thoughts)
-        words = self._before_stop(said.content if settled else said.content.rstrip())
-        return None if words is None else Said(words, said.reasoning)
+        if (thoughts := self._before_stop(reply.reasoning.strip())) is not None:
+            return ParsedReply(reasoning=thoughts)
+        words = self._before_stop(reply.content if settled else reply.content.rstrip())
+        return None if words is None else ParsedReply(words, reply.reasoning)
 
     def _before_stop(self, text: str) -> str | None:
         return min((text.partition(stop)[0] for stop in self._stops if stop in text), key=len, default=None)

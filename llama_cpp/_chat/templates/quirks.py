@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from .messages import Message, text_of
+from ..messages import Message, text_of
 
 _THOUGHTS = "<|channel|>analysis<|message|>"
 _CHANNELS = re.compile(

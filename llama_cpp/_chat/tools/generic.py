@@ -6,17 +6,17 @@ import secrets
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._errors import ChatTemplateError
-from .._native.grammar import Grammar
+from ..._errors import ChatTemplateError
+from ..._native.grammar import Grammar
+from ..messages import RESULT_ROLES, Message, calls_of, text_of, to_json, with_text
+from ..request import ChatRequest, arguments_gbnf
+from ..templates.formatter import ChatFormatter, ChatFormatterResponse, StopAtTokens
+from ..turn import Turn, tokens_among
 from .dialect import Dialect
-from .formatter import ChatFormatter, ChatFormatterResponse, StopAtTokens
-from .messages import RESULT_ROLES, Message, calls_of, text_of, to_json, with_text
-from .request import ChatRequest, arguments_gbnf
 from .thinking import Thinking
-from .turn import Turn, tokens_among
 
 if TYPE_CHECKING:
-    from ..llama import Llama
+    from ...llama import Llama
 
 # The form that most open models have met in training.
 GENERIC = Dialect('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", switch="<tool_call>")
@@ -59,14 +59,14 @@ def complete_turn(llama: Llama, turn: Turn, request: ChatRequest, dialect: Diale
         turn.options["grammar"] = dialect.grammar(request, thinking if may_think else None)
         turn.parse = thinking.around(dialect.parser(request), split=request.split_reasoning)
         markers = dialect.write("a", "{}"), dialect.opener, dialect.separator or "", dialect.ending
-        turn.shown = tokens_among(llama, *markers)
+        turn.visible_tokens = tokens_among(llama, *markers)
     elif request.schema is not None or request.completion.get("grammar") is not None:
         return turn  # the grammar leaves no room for thinking
     elif request.split_reasoning:
         turn.parse = thinking.around(None, split=True)
     if request.watches_reasoning:
         turn.options.update(thinking.sampler_options())
-        turn.shown |= tokens_among(llama, thinking.start, *thinking.ends)
+        turn.visible_tokens |= tokens_among(llama, thinking.start, *thinking.ends)
     return turn
 
 

@@ -7,25 +7,27 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._errors import ChatTemplateError
-from .._native.chat import Applied, Template, template_for
-from .._native.grammar import Grammar
-from . import gbnf, native_grammar
-from .formatter import Jinja2ChatFormatter
+from ..._errors import ChatTemplateError
+from ..._native.chat import Applied, Template, template_for
+from ..._native.grammar import Grammar
+from ..messages import as_json
+from ..request import ChatRequest, arguments_gbnf, gbnf_of, parameters_of
+from ..templates.formatter import Jinja2ChatFormatter
+from ..templates.quirks import repaired_source
+from ..turn import Turn, tokens_among
+from . import gbnf, template_grammar
 from .generic import describe_tools, formatted, turn_from, with_instructions
-from .messages import as_json
-from .native_inputs import native_inputs
-from .parsed import Call, Parser, Said
-from .quirks import repaired_source
-from .request import ChatRequest, arguments_gbnf, gbnf_of, parameters_of
+from .parsed import ParsedCall, ParsedReply, Parser
+from .template_inputs import template_inputs
 from .thinking import Thinking
-from .turn import Turn, tokens_among
 
 if TYPE_CHECKING:
-    from ..llama import Llama
+    from ...llama import Llama
 
 
-def native_turn(llama: Llama, formatter: Jinja2ChatFormatter, request: ChatRequest, uses_tools: bool) -> Turn | None:
+def template_syntax_turn(
+    llama: Llama, formatter: Jinja2ChatFormatter, request: ChatRequest, uses_tools: bool
+) -> Turn | None:
     """None if the template has nothing to offer this request."""
     template = template_for(llama._engine.model, repaired_source(formatter.template), formatter.bos_token)
     if template is None:
@@ -62,17 +64,17 @@ def _plan(
 ) -> Turn | None:
     def apply(choice: str, schema: dict[str, Any] | None = None) -> Applied:
         try:
-            applied = template.apply(native_inputs(formatter, request, choice, schema))
+            applied = template.apply(template_inputs(formatter, request, choice, schema))
         except ChatTemplateError:
             if not request.functions:
                 raise
-            applied = template.apply(native_inputs(formatter, request, choice, schema, strict=True))
+            applied = template.apply(template_inputs(formatter, request, choice, schema, strict=True))
         parsers.callback(applied.parser.close)
         if schema:
-            return replace(applied, grammar=native_grammar.for_answer(applied.grammar, schema))
+            return replace(applied, grammar=template_grammar.for_answer(applied.grammar, schema))
         parameters = [parameters_of(function) for function in request.callable]
         return (
-            replace(applied, grammar=native_grammar.for_calls(applied.grammar, parameters)) if parameters else applied
+            replace(applied, grammar=template_grammar.for_calls(applied.grammar, parameters)) if parameters else applied
         )
 
     schema = None
@@ -121,7 +123,7 @@ def _plan(
         turn.parse = parse
     turn.stop = [*(turn.stop or ()), *applied.stops]
     tags = (thinking.start, *thinking.ends) if thinking else ()
-    turn.shown = tokens_among(llama, *applied.markers, applied.thinking_start, *applied.thinking_ends, *tags)
+    turn.visible_tokens = tokens_among(llama, *applied.markers, applied.thinking_start, *applied.thinking_ends, *tags)
     return turn
 
 
@@ -136,20 +138,20 @@ def _parser(applied: Applied, thinking: Thinking | None, request: ChatRequest) -
     split = request.split_reasoning
     before = (applied.parse("", (), False) if request.prefill else None) or {"content": "", "reasoning": ""}
 
-    def parse(text: str, tokens: Sequence[int], final: bool) -> Said:
+    def parse(text: str, tokens: Sequence[int], final: bool) -> ParsedReply:
         message = applied.parse(text, tokens, final)
         if message is None and not final:
-            return Said()
+            return ParsedReply()
         if message is None or (final and not any(message.values()) and not _only_thought(text, thinking)):
             thoughts, answer = thinking.split(text, final) if thinking and split else ("", text)
-            return Said(answer if request.prefill else answer.lstrip(), thoughts)
-        said = Said(
+            return ParsedReply(answer if request.prefill else answer.lstrip(), thoughts)
+        reply = ParsedReply(
             message["content"].removeprefix(before["content"]),
             message["reasoning"].removeprefix(before["reasoning"]),
             # Only an id that names its function (Kimi's) means something. The template may refuse any other.
-            [Call(c["name"], c["arguments"], c["id"] if c["name"] in c["id"] else "") for c in message["calls"]],
+            [ParsedCall(c["name"], c["arguments"], c["id"] if c["name"] in c["id"] else "") for c in message["calls"]],
         )
-        return said if split or not thinking else thinking.left_in_content(text, said)
+        return reply if split or not thinking else thinking.left_in_content(text, reply)
 
     return parse
 
@@ -159,11 +161,11 @@ def _only_thought(text: str, thinking: Thinking | None) -> bool:
 
 
 def _calls_or_answer(parse_calls: Parser, parse_answer: Parser) -> Parser:
-    def parse(text: str, tokens: Sequence[int], final: bool) -> Said:
-        said = parse_calls(text, tokens, final)
-        if said.calls:
-            return said
+    def parse(text: str, tokens: Sequence[int], final: bool) -> ParsedReply:
+        reply = parse_calls(text, tokens, final)
+        if reply.calls:
+            return reply
         # Some models write a call as bare JSON, so what looks like the answer waits until it is certain.
-        return parse_answer(text, tokens, final) if final else Said(reasoning=said.reasoning)
+        return parse_answer(text, tokens, final) if final else ParsedReply(reasoning=reply.reasoning)
 
     return parse

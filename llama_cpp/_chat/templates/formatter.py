@@ -6,15 +6,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from .._engine.callbacks import StoppingCriteriaList
-from .._errors import ArgumentTypeError
-from . import template as jinja
-from .messages import MEDIA_MARKER, Message, checked_messages, is_text, parts_of, text_of
+from ..._engine.callbacks import StoppingCriteriaList
+from ..._errors import ArgumentTypeError
+from ..messages import MEDIA_MARKER, Message, checked_messages, is_text, parts_of, text_of
+from . import jinja
 
 if TYPE_CHECKING:
     import jinja2
 
-    from .handler import LlamaChatCompletionHandler
+    from ..handler import LlamaChatCompletionHandler
 
 
 @dataclass
@@ -115,6 +115,6 @@ class Jinja2ChatFormatter(ChatFormatter):
         return ChatFormatterResponse(prompt, [self.eos_token] if self.eos_token else [], criteria, added_special=True)
 
     def to_chat_handler(self) -> LlamaChatCompletionHandler:
-        from .handler import chat_formatter_to_chat_completion_handler  # which imports this module
+        from ..handler import chat_formatter_to_chat_completion_handler  # which imports this module
 
         return chat_formatter_to_chat_completion_handler(self)

@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._errors import ChatTemplateError, InvalidArgumentError
+from ..._errors import ChatTemplateError, InvalidArgumentError
+from ..messages import Message, calls_of, text_of
+from ..request import ChatRequest
+from ..templates.formats import VICUNA_SYSTEM
+from ..templates.formatter import ChatFormatterResponse
+from ..turn import Turn, tokens_among
 from .dialect import Dialect
-from .formats import VICUNA_SYSTEM
-from .formatter import ChatFormatterResponse
 from .generic import complete_turn, turn_from
-from .messages import Message, calls_of, text_of
-from .parsed import Call, Said
-from .request import ChatRequest
-from .turn import Turn, tokens_among
+from .parsed import ParsedCall, ParsedReply
 
 if TYPE_CHECKING:
-    from ..llama import Llama
+    from ...llama import Llama
 
 _SYSTEM = f"{VICUNA_SYSTEM} The assistant calls functions with appropriate input when necessary"
 _V1_CALL = "<|START_OF_FUNCTION_CALL|>"
@@ -98,10 +98,10 @@ def _turn(llama: Llama, request: ChatRequest, prompt: str, stop: list[str], dial
     prompt += dialect.write(name, "") if name else "" if request.callable else dialect.opener
     turn = complete_turn(llama, turn_from(llama, ChatFormatterResponse(prompt, stop), request), request, dialect)
     if name:
-        turn.parse = lambda text, _tokens, _final: Said(calls=[Call(name, text.strip())])
+        turn.parse = lambda text, _tokens, _final: ParsedReply(calls=[ParsedCall(name, text.strip())])
     elif not turn.parse and dialect is not _FIRST:
-        turn.parse = lambda text, _tokens, _final: Said(text.lstrip())
-    turn.shown |= tokens_among(llama, *stop)
+        turn.parse = lambda text, _tokens, _final: ParsedReply(text.lstrip())
+    turn.visible_tokens |= tokens_among(llama, *stop)
     return turn
 
 
@@ -114,9 +114,9 @@ def plan_first_version(llama: Llama, request: ChatRequest) -> Turn:
     turn = _turn(llama, request, "".join(map(_first_version_turn, messages)) + "assistant", ["user:", "</s>"], _FIRST)
     if parse := turn.parse:
         # This format finds a result's function by the id of its call.
-        def parse_with_ids(text: str, tokens: Sequence[int], final: bool) -> Said:
-            said = parse(text, tokens, final)
-            return replace(said, calls=[replace(call, id=call.name) for call in said.calls])
+        def parse_with_ids(text: str, tokens: Sequence[int], final: bool) -> ParsedReply:
+            reply = parse(text, tokens, final)
+            return replace(reply, calls=[replace(call, id=call.name) for call in reply.calls])
 
         turn.parse, turn.legacy = parse_with_ids, True
     return turn

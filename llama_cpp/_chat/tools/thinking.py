@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .parsed import Parser, Said, before_marker
+from .parsed import ParsedReply, Parser, before_marker
 
 
 @dataclass(frozen=True)
@@ -36,26 +36,26 @@ class Thinking:
         thoughts, _, answer = min((inside.partition(end) for end in self.ends), key=lambda parts: len(parts[0]))
         return thoughts if final else min((before_marker(inside, end) for end in self.ends), key=len), answer.lstrip()
 
-    def left_in_content(self, text: str, said: Said) -> Said:
-        """`said` with its block back in front of the content, as the model wrote it."""
-        thoughts = said.reasoning.strip()
+    def left_in_content(self, text: str, reply: ParsedReply) -> ParsedReply:
+        """`reply` with its block back in front of the content, as the model wrote it."""
+        thoughts = reply.reasoning.strip()
         opening = re.match(rf"\s*{re.escape(self.start)}", text)
         if not (thoughts or opening or self.opened):
-            return said
+            return reply
         cut = opening.end() if opening else 0
         found = text.find(thoughts, cut)
         cut = found + len(thoughts) if found >= 0 else max(*map(text.rfind, self.ends), 0)  # it thought more than once
         if closing := re.compile(rf"\s*(?:{'|'.join(map(re.escape, self.ends))})\s*").match(text, cut):
             cut = closing.end()
-        return Said(text[:cut] + said.content.lstrip(), "", said.calls)
+        return ParsedReply(text[:cut] + reply.content.lstrip(), "", reply.calls)
 
     def around(self, parse_answer: Parser | None, *, split: bool) -> Parser:
         """A parser that shows `parse_answer` only what follows the block."""
 
-        def parse(text: str, tokens: Sequence[int], final: bool) -> Said:
+        def parse(text: str, tokens: Sequence[int], final: bool) -> ParsedReply:
             thoughts, answer = self.split(text, final)
-            said = parse_answer(answer, tokens, final) if parse_answer else Said(answer)
-            said = replace(said, reasoning=thoughts)
-            return said if split else self.left_in_content(text, said)
+            reply = parse_answer(answer, tokens, final) if parse_answer else ParsedReply(answer)
+            reply = replace(reply, reasoning=thoughts)
+            return reply if split else self.left_in_content(text, reply)
 
         return parse

@@ -5,10 +5,10 @@ import secrets
 from itertools import pairwise
 from typing import Any
 
-from .._native.chat import control_pattern
-from .._native.model import Model
-from .._native.projector import Text
-from .messages import Message, parts_of, utf8
+from ..._native.chat import control_pattern
+from ..._native.model import Model
+from ..._native.projector import Text
+from ..messages import Message, parts_of, utf8
 
 
 class Masks:

@@ -30,7 +30,7 @@ class _Ticket:
     turn: asyncio.Future[Loaded | Failure]
 
 
-class Gate:
+class ModelQueue:
     """Used from the event loop only, so it needs no lock."""
 
     def __init__(self, models: Sequence[ModelSettings], max_queue: int, metrics: Metrics) -> None:

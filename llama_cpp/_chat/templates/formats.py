@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..messages import checked_messages, text_of
 from .formatter import ChatFormatterResponse
-from .messages import checked_messages, text_of
 
 # Templates as models carry them. A GGUF with exactly one of these is served by the named format.
 CHATML_CHAT_TEMPLATE = (

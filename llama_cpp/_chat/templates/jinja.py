@@ -8,7 +8,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .._errors import ChatTemplateError, LlamaError
+from ..._errors import ChatTemplateError, LlamaError
 
 if TYPE_CHECKING:
     import jinja2

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .._native.grammar import Grammar
+from ..._native.grammar import Grammar
+from ..request import ChatRequest, arguments_gbnf, gbnf_of
 from . import gbnf
-from .parsed import Call, Parser, Said, before_marker
-from .request import ChatRequest, arguments_gbnf, gbnf_of
+from .parsed import ParsedCall, ParsedReply, Parser, before_marker
 from .thinking import Thinking
 
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)|[][{}]', re.DOTALL)
@@ -61,19 +61,19 @@ class Dialect:
         opener = re.compile(_loose(self.opener))
         answers_in_json = request.schema is not None and request.choice == "auto"
 
-        def parse(text: str, _tokens: Sequence[int], final: bool) -> Said:
+        def parse(text: str, _tokens: Sequence[int], final: bool) -> ParsedReply:
             text = text if request.prefill else text.lstrip()
             words = opener.match(text) if self.opener or not opening.match(text) else None
             start = words.end() if words else 0
             if words and (not self.switch or (answers_in_json and not self.switch.startswith(text[:1]))):
-                return Said(text[start:])
+                return ParsedReply(text[start:])
             calls, position = [], start
             while found := opening.search(text, position):
                 position = _end_of_json(text, found.end())
-                calls.append(Call(found[1], text[found.end() : position].strip()))
+                calls.append(ParsedCall(found[1], text[found.end() : position].strip()))
             if final and not calls:
-                return Said(text[start:])
-            return Said(before_marker(text[start:], self.switch) if words else "", calls=calls)
+                return ParsedReply(text[start:])
+            return ParsedReply(before_marker(text[start:], self.switch) if words else "", calls=calls)
 
         return parse
 
