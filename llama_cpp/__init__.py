@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ._compat import moved as _moved  # noqa: F401
 from ._ctypes_extensions import ctypes_function_for_shared_library as ctypes_function_for_shared_library
 from ._ctypes_extensions import load_shared_library as load_shared_library
 from ._errors import *  # noqa: F403

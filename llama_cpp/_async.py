@@ -4,53 +4,95 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
-from ._api.threads import in_thread
-from ._engine.scope import Scope
-from .llama import Llama
+from typing_extensions import Self, Unpack
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from . import llama_types as types
+from ._call import Call
+from ._compat.detour import call_method
+from ._compat.keywords import ChatKeywords, CompletionKeywords
+from ._native.context import Floats
+from ._threads import AsyncStream, Threads
+from .llama import Llama, _Inputs, _Messages, _Prompt
 
 __all__ = ["AsyncLlama"]
 
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+# So that the next calls have their prompts ready when a sequence comes free.
 _CALLS_WAITING_IN_THREADS = 4
 
 
-class AsyncLlama:
-    """Takes the arguments of `Llama` and has its methods, each awaited. A stream is awaited, then read by `async for`.
+def _awaited(
+    method: Callable[Concatenate[Llama, _Parameters], _Result], name: str = ""
+) -> Callable[Concatenate[AsyncLlama, _Parameters], Coroutine[Any, Any, _Result]]:
+    """The method with its signature and docstring, to be awaited. It is looked up anew at each call."""
 
-    Cancelling a task stops its native work. The constructor blocks while it loads; `await AsyncLlama.load()` does not.
+    @functools.wraps(method)
+    async def awaited(self: AsyncLlama, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        result: _Result = await self._run(name or method.__name__, *args, **kwargs)
+        return result
+
+    return awaited
+
+
+def _taking_the_arguments_of(
+    _: Callable[_Parameters, Any],
+) -> Callable[[Callable[..., _Result]], Callable[Concatenate[Any, _Parameters], _Result]]:
+    return lambda method: method
+
+
+class AsyncLlama:
+    """`Llama` for asyncio. Each method is awaited. A stream is awaited, and then read with `async for`.
+
+    Cancelling a task stops its native work. However many tasks call at once, at most `n_parallel` + 4 threads run.
+
+    Attributes:
+        llama: The `Llama` inside. Its attributes, such as `chat_handler`, can also be read and set on this object.
     """
 
     llama: Llama
+    metadata: dict[str, str]
+    model_path: str
+    chat_format: str | None
+    chat_handler: Any
+    n_parallel: int
+    n_tokens: int
+    _threads: Threads | None = None
 
+    @_taking_the_arguments_of(Llama)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._adopt(Llama(*args, **kwargs))
+        """Load a model, and block the event loop meanwhile. `await AsyncLlama.load(...)` does not block it.
+
+        Args:
+            *args: As for `Llama`.
+            **kwargs: As for `Llama`.
+        """
+        self.llama = Llama(*args, **kwargs)
 
     @classmethod
-    async def load(cls, *args: Any, **kwargs: Any) -> Self:
-        return cls.__new__(cls)._adopt(await in_thread(functools.partial(Llama, *args, **kwargs)))
+    @_taking_the_arguments_of(Llama)
+    async def load(cls, *args: Any, **kwargs: Any) -> AsyncLlama:
+        """Load a model in another thread.
+
+        Args:
+            *args: As for `Llama`.
+            **kwargs: As for `Llama`.
+        """
+        return await cls._around(functools.partial(Llama, *args, **kwargs))
 
     @classmethod
-    async def from_pretrained(cls, *args: Any, **kwargs: Any) -> Self:
-        return cls.__new__(cls)._adopt(await in_thread(functools.partial(Llama.from_pretrained, *args, **kwargs)))
+    @_taking_the_arguments_of(Llama.from_pretrained)
+    async def from_pretrained(cls, *args: Any, **kwargs: Any) -> AsyncLlama:
+        """Download and load a model in another thread.
 
-    async def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return await self._run(self.llama, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "llama" or name.startswith("_"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        member = getattr(self.llama, name)
-        return self._awaited(member) if callable(getattr(Llama, name, None)) else member
-
-    def __setattr__(self, name: str, value: object) -> None:
-        """Settings such as `chat_handler` belong to the model."""
-        on_model = "llama" in vars(self) and not name.startswith("_") and hasattr(self.llama, name)
-        object.__setattr__(self.llama if on_model else self, name, value)
+        Args:
+            *args: As for `Llama.from_pretrained`.
+            **kwargs: As for `Llama.from_pretrained`.
+        """
+        return await cls._around(functools.partial(Llama.from_pretrained, *args, **kwargs))
 
     def abort(self) -> _Done:
         """End every call in progress. It takes effect at once, awaited or not, and from any thread."""
@@ -58,7 +100,8 @@ class AsyncLlama:
         return _Done()
 
     async def close(self) -> None:
-        await in_thread(self.llama.close)
+        """Free the model. Calls in flight raise `ClosedError`."""
+        await Threads(1).run(self.llama.close, Call())
 
     async def __aenter__(self) -> Self:
         return self
@@ -66,28 +109,104 @@ class AsyncLlama:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _adopt(self, llama: Llama) -> Self:
-        self.llama = llama
-        self._gate: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
-        return self
+    create_chat_completion_openai_v1 = _awaited(Llama.create_chat_completion_openai_v1)  # type: ignore[arg-type]
+    create_completions = _awaited(Llama.create_completions)
+    create_chat_completions = _awaited(Llama.create_chat_completions)
+    create_embedding, rerank = _awaited(Llama.create_embedding), _awaited(Llama.rerank)
+    tokenize, detokenize, tokenizer = _awaited(Llama.tokenize), _awaited(Llama.detokenize), _awaited(Llama.tokenizer)
+    eval, sample, reset = _awaited(Llama.eval), _awaited(Llama.sample), _awaited(Llama.reset)
+    save_state, load_state = _awaited(Llama.save_state), _awaited(Llama.load_state)
+    set_cache, set_seed = _awaited(Llama.set_cache), _awaited(Llama.set_seed)
+    load_lora, unload_lora = _awaited(Llama.load_lora), _awaited(Llama.unload_lora)
+    list_loras, n_ctx, pooling_type = _awaited(Llama.list_loras), _awaited(Llama.n_ctx), _awaited(Llama.pooling_type)
+    n_vocab, n_embd = _awaited(Llama.n_vocab, "n_vocab"), _awaited(Llama.n_embd, "n_embd")
+    token_bos, token_eos = _awaited(Llama.token_bos, "token_bos"), _awaited(Llama.token_eos, "token_eos")
 
-    def _awaited(self, method: Callable[..., Any]) -> Callable[..., Coroutine[Any, Any, Any]]:
-        @functools.wraps(method)
-        async def call(*args: Any, **kwargs: Any) -> Any:
-            return await self._run(method, *args, **kwargs)
+    if TYPE_CHECKING:  # ParamSpec cannot carry overloads, and a type checker that saw __getattr__ would accept any name
 
-        return call
+        @overload
+        async def create_completion(
+            self, prompt: _Prompt, *, stream: Literal[False] = False, **options: Unpack[CompletionKeywords]
+        ) -> types.Completion: ...
+        @overload
+        async def create_completion(
+            self, prompt: _Prompt, *, stream: Literal[True], **options: Unpack[CompletionKeywords]
+        ) -> AsyncStream[types.CompletionChunk]: ...
+        @overload
+        async def create_completion(
+            self, prompt: _Prompt, *, stream: bool, **options: Unpack[CompletionKeywords]
+        ) -> Any: ...
+        async def create_completion(self, *args: Any, **kwargs: Any) -> Any: ...
 
-    async def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """However many tasks call at once, only a few more than `n_parallel` of them take a thread."""
-        loop = asyncio.get_running_loop()
-        if self._gate is None or self._gate[0] is not loop:
-            self._gate = loop, asyncio.Semaphore(self.llama.n_parallel + _CALLS_WAITING_IN_THREADS)
-        scope = self.llama._engine.watch(Scope())
-        async with self._gate[1]:
-            return await in_thread(functools.partial(method, *args, **kwargs), scope)
+        @overload
+        async def create_chat_completion(
+            self, messages: _Messages, *, stream: Literal[False] = False, **options: Unpack[ChatKeywords]
+        ) -> types.ChatCompletion: ...
+        @overload
+        async def create_chat_completion(
+            self, messages: _Messages, *, stream: Literal[True], **options: Unpack[ChatKeywords]
+        ) -> AsyncStream[types.ChatCompletionChunk]: ...
+        @overload
+        async def create_chat_completion(
+            self, messages: _Messages, *, stream: bool, **options: Unpack[ChatKeywords]
+        ) -> Any: ...
+        async def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any: ...
+
+        @overload
+        async def embed(
+            self, input: _Inputs, normalize: bool = ..., truncate: bool = ..., *, as_numpy: Literal[False] = False
+        ) -> list[Any]: ...
+        @overload
+        async def embed(
+            self, input: _Inputs, normalize: bool = ..., truncate: bool = ..., *, as_numpy: Literal[True]
+        ) -> Floats: ...
+        @overload
+        async def embed(
+            self,
+            input: _Inputs,
+            normalize: bool = ...,
+            truncate: bool = ...,
+            return_count: bool = ...,
+            *,
+            as_numpy: bool = ...,
+        ) -> Any: ...
+        async def embed(self, *args: Any, **kwargs: Any) -> Any: ...
+
+        async def generate(self, tokens: Sequence[int], **options: Any) -> AsyncStream[int]: ...
+
+        __call__ = create_completion
+    else:
+        create_completion = _awaited(Llama.create_completion)
+        create_chat_completion = _awaited(Llama.create_chat_completion)
+        embed, generate = _awaited(Llama.embed), _awaited(Llama.generate)
+
+        async def __call__(self, *args, **kwargs):
+            """The same as `create_completion`."""
+            return await self._run("__call__", *args, **kwargs)
+
+        def __getattr__(self, name):
+            if name == "llama" or name.startswith("_"):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            member = getattr(self.llama, name)
+            return _awaited(member, name).__get__(self) if callable(getattr(Llama, name, None)) else member
+
+        def __setattr__(self, name, value):
+            on_model = "llama" in vars(self) and not name.startswith("_") and hasattr(self.llama, name)
+            object.__setattr__(self.llama if on_model else self, name, value)
+
+    @classmethod
+    async def _around(cls, load: Callable[[], Llama]) -> Self:
+        instance = cls.__new__(cls)
+        instance.llama = await Threads(1).run(load, Call())
+        return instance
+
+    async def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if self._threads is None or self._threads.loop is not asyncio.get_running_loop():
+            self._threads = Threads(self.llama.n_parallel + _CALLS_WAITING_IN_THREADS)
+        call = self.llama._engine.watch(Call())
+        return await self._threads.run(functools.partial(call_method, self.llama, name, call, *args, **kwargs), call)
 
 
 class _Done:
-    def __await__(self) -> Any:
-        return iter(())
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()

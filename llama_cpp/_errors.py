@@ -3,6 +3,7 @@
 from json import JSONDecodeError
 
 from PIL import UnidentifiedImageError
+from typing_extensions import Self
 
 __all__ = [
     "AdapterLoadError",
@@ -32,6 +33,11 @@ __all__ = [
 class LlamaError(Exception):
     """The root of every error that this package raises."""
 
+    def _with(self, **fields: object) -> Self:
+        """Fields are set apart from the constructor, which belongs to the builtin that an error derives from."""
+        vars(self).update(fields)
+        return self
+
 
 class InvalidArgumentError(LlamaError, ValueError):
     """An argument has a value that cannot work."""
@@ -47,6 +53,11 @@ class InvalidTokenError(InvalidArgumentError):
 
 class ContextLengthError(InvalidArgumentError):
     """The input does not fit the context or the batch."""
+
+    n_tokens: int | None = None
+    """The input's length, unless it was refused before it was counted."""
+    n_ctx: int | None = None
+    """The most tokens that fit the context, where that is the limit."""
 
 
 class GrammarError(InvalidArgumentError):
@@ -75,6 +86,11 @@ class MediaLimitError(MediaError):
 
 class ModelLoadError(LlamaError, ValueError):
     """A model, its context or its projector cannot be found, converted or loaded."""
+
+    missing_path: str | None = None
+    """The file that does not exist, where that is the cause."""
+    candidates: tuple[str, ...] = ()
+    """The files of a repository that match a pattern, where more than one does."""
 
 
 class RepositoryError(ModelLoadError, FileNotFoundError):
@@ -111,3 +127,9 @@ class CancelledError(EngineError):
 
 class OutOfMemoryError(EngineError, MemoryError):
     """A native allocation failed."""
+
+
+def too_long(n_tokens: int | str, n_ctx: int, advice: str, kind: type[LlamaError] = ContextLengthError) -> LlamaError:
+    """In the words that programs look for. `n_tokens` is a count, or else describes the input."""
+    error = kind(f"Requested tokens ({n_tokens}) exceed context window of {n_ctx}. {advice}")
+    return error._with(n_tokens=None if isinstance(n_tokens, str) else n_tokens, n_ctx=n_ctx)

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import sys
-import threading
 import time
 import warnings
 from abc import ABC, abstractmethod
@@ -15,6 +14,7 @@ from pathlib import Path
 from ._engine import state_file
 from ._engine.state import LlamaState, raw_bytes
 from ._errors import StateError
+from ._locks import fork_safe_lock
 
 _Key = tuple[int, ...]
 
@@ -24,7 +24,7 @@ _BYTES_PER_ENTRY = 1024  # the state object, its array objects and its place in 
 _ABANDONED_SECONDS = 3600
 
 # Not an attribute, so that a RAM cache can be pickled and copied. Nothing slow happens under it.
-_ram_lock = threading.RLock()
+_ram_lock = fork_safe_lock()
 
 
 def _as_key(tokens: Sequence[int]) -> _Key:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from . import llama_cpp as raw
-from ._api.embedding import is_single
+from ._core.embedding import is_single
 from ._errors import InvalidArgumentError
 from ._native.context import Floats
+from ._wire.openai import embedding_response
 from .llama import Llama
 
 NORM_MODE_NONE = -1
@@ -55,7 +56,7 @@ class LlamaEmbedding(Llama):
         result = vectors[0] if single else vectors
         return (result, n_tokens) if return_count else result
 
-    def create_embedding(
+    def create_embedding(  # type: ignore[override]
         self, input: Any, model: str | None = None, normalize: int = NORM_MODE_EUCLIDEAN, output_format: str = "json"
     ) -> Any:
         """`output_format` is "json" (OpenAI's shape), "json+" (with the cosine of each pair) or "array"."""
@@ -64,7 +65,9 @@ class LlamaEmbedding(Llama):
         vectors, n_tokens = self.embed([input] if is_single(input) else input, normalize, return_count=True)
         if output_format == "array":
             return vectors[0] if is_single(input) else vectors
-        response: dict[str, Any] = dict(self._embedding_response(vectors, n_tokens, model))
+        response: dict[str, Any] = dict(
+            embedding_response(vectors, n_tokens, self.model_path if model is None else model)
+        )
         if output_format == "json+" and vectors and self.pooling_type() != raw.LLAMA_POOLING_TYPE_NONE:
             units = _normalized(np.array(vectors, np.single), NORM_MODE_EUCLIDEAN)
             response["cosineSimilarity"] = (units @ units.T).tolist()
@@ -72,7 +75,7 @@ class LlamaEmbedding(Llama):
 
     def rank(self, query: str, documents: Sequence[str]) -> list[float]:
         """The documents' raw scores, in input order."""
-        return self._relevance(query, documents)[0]
+        return self._relevance(query, documents, None)[0]
 
 
 def _normalized(vectors: Floats, order: int) -> Floats:

@@ -1,7 +1,7 @@
 """Chat handlers for models that see or hear."""
 
-from ._chat.multimodal.gguf import MTMDChatHandler
-from ._chat.multimodal.llava import (
+from ._compat.multimodal.gguf import MTMDChatHandler
+from ._compat.multimodal.llava import (
     Llama3VisionAlpha,
     Llama3VisionAlphaChatHandler,
     Llava15ChatHandler,
@@ -12,7 +12,7 @@ from ._chat.multimodal.llava import (
     ObsidianChatHandler,
     Qwen25VLChatHandler,
 )
-from ._chat.multimodal.presets import (
+from ._compat.multimodal.presets import (
     Gemma3ChatHandler,
     Gemma4ChatHandler,
     GenericMTMDChatHandler,

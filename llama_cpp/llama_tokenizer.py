@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import Any
 
-if TYPE_CHECKING:
-    from .llama import Llama
+from . import _internals
+from ._native.loading import load_vocabulary
 
 __all__ = ["BaseLlamaTokenizer", "LlamaHFTokenizer", "LlamaTokenizer"]
 
@@ -24,10 +25,8 @@ class BaseLlamaTokenizer(abc.ABC):
 class LlamaTokenizer(BaseLlamaTokenizer):
     """The vocabulary inside a model's GGUF. It raises `ClosedError` once that model is closed or dropped."""
 
-    _keeps_open: Llama | None = None
-
-    def __init__(self, llama: Llama) -> None:
-        self._model = llama._model
+    def __init__(self, llama: Any) -> None:
+        self._model: _internals.LlamaModel = llama._model
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
         return self._model.tokenize(text, add_bos, special)
@@ -44,12 +43,7 @@ class LlamaTokenizer(BaseLlamaTokenizer):
     @classmethod
     def from_ggml_file(cls, path: str) -> LlamaTokenizer:
         """Load the vocabulary alone. The tokenizer owns it."""
-        from .llama import Llama
-
-        llama = Llama(path, vocab_only=True)
-        tokenizer = cls(llama)
-        tokenizer._keeps_open = llama
-        return tokenizer
+        return cls(SimpleNamespace(_model=_internals.LlamaModel._wrap(load_vocabulary(path))))
 
 
 class LlamaHFTokenizer(BaseLlamaTokenizer):

@@ -1,6 +1,7 @@
 """The shapes of requests and responses. They follow OpenAI's protocol."""
 
-from typing import Any, Literal
+import os
+from typing import Any, Literal, Protocol
 
 from typing_extensions import NotRequired, TypedDict
 
@@ -177,12 +178,39 @@ class ChatCompletionRequestMessageContentPartVideo(TypedDict):
     video_url: str | ChatCompletionRequestMediaUrl
 
 
+class _Picture(Protocol):
+    """A PIL image. Pillow is slow to import, so its class is not named."""
+
+    def convert(self) -> Any: ...
+
+
+_Source = str | bytes | os.PathLike[str]
+
+
+class _ImagePart(TypedDict):
+    type: Literal["image"]
+    image: _Source | _Picture
+
+
+class _AudioPart(TypedDict):
+    type: Literal["audio"]
+    audio: _Source
+
+
+class _VideoPart(TypedDict):
+    type: Literal["video"]
+    video: _Source
+
+
 ChatCompletionRequestMessageContentPart = (
     ChatCompletionRequestMessageContentPartText
     | ChatCompletionRequestMessageContentPartImage
     | ChatCompletionRequestMessageContentPartInputAudio
     | ChatCompletionRequestMessageContentPartAudio
     | ChatCompletionRequestMessageContentPartVideo
+    | _ImagePart
+    | _AudioPart
+    | _VideoPart
 )
 _Content = str | list[ChatCompletionRequestMessageContentPart] | None
 
@@ -296,7 +324,7 @@ class ChatCompletionStreamResponseDelta(TypedDict, total=False):
 
 class ChatCompletionStreamResponseChoice(TypedDict):
     index: int
-    delta: ChatCompletionStreamResponseDelta | ChatCompletionStreamResponseDeltaEmpty
+    delta: ChatCompletionStreamResponseDelta
     finish_reason: Literal["stop", "length", "tool_calls", "function_call", "abort"] | None
     logprobs: NotRequired[ChatCompletionLogprobs | None]
 

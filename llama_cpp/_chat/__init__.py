@@ -1,1 +1,1 @@
-"""From chat messages to a prompt, and from a completion to a chat reply."""
+"""From chat messages to the plan of a turn: its prompt, its grammar and its parser."""

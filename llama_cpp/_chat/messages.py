@@ -62,7 +62,7 @@ def utf8(text: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         around = text[max(error.start - 20, 0) : error.end]
-        raise InvalidArgumentError(f"The conversation holds half a surrogate pair; remove it: {around!a}") from None
+        raise InvalidArgumentError(f"The text holds a lone surrogate, half of a pair; remove it: {around!a}") from None
 
 
 def checked_messages(messages: Any) -> list[Message]:

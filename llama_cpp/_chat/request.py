@@ -1,10 +1,10 @@
 """A chat handler's keywords, checked and sorted by who reads them."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._engine.options import COMPLETION_OPTIONS
+from .._engine.text import checked_stops
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from .._native.grammar import JSON_GBNF, Grammar, schema_to_gbnf
 from .messages import Message, as_dict, as_json, as_list, checked_messages, require_text, text_of
@@ -54,7 +54,8 @@ class ChatRequest:
         return replace(self, tool_keywords=dict.fromkeys(_TOOL_KEYWORDS))
 
 
-def read_request(messages: Any, options: Mapping[str, Any]) -> ChatRequest:
+def read_request(messages: Any, options: Mapping[str, Any], of_completion: Container[str]) -> ChatRequest:
+    """`of_completion` are the keywords that the completion reads."""
     rest = {**_DEFAULTS, **options}
     conversation = checked_messages(messages)
     tool_keywords = {name: rest.pop(name, None) for name in _TOOL_KEYWORDS}
@@ -78,11 +79,11 @@ def read_request(messages: Any, options: Mapping[str, Any]) -> ChatRequest:
 
     top_logprobs = rest.pop("top_logprobs", None)
     rest["logprobs"] = top_logprobs if rest.get("logprobs") else None
-    rest["stop"] = stop_list(rest.get("stop"))
+    rest["stop"] = checked_stops(rest.get("stop"))
     variables = as_dict(rest.pop("chat_template_kwargs", None) or {}, "chat_template_kwargs")
     if rest.get("add_generation_prompt") is None:
         rest.pop("add_generation_prompt", None)
-    variables.update({name: value for name, value in rest.items() if name not in COMPLETION_OPTIONS})
+    variables.update({name: value for name, value in rest.items() if name not in of_completion})
     for name in variables:
         if not isinstance(name, str) or name in ("self", "messages", *_TOOL_KEYWORDS):
             raise InvalidArgumentError(f"chat_template_kwargs cannot set {name!r}.")
@@ -99,15 +100,8 @@ def read_request(messages: Any, options: Mapping[str, Any]) -> ChatRequest:
         literal=literal,
         tool_keywords=tool_keywords,
         variables=variables,
-        completion={name: value for name, value in rest.items() if name in COMPLETION_OPTIONS},
+        completion={name: value for name, value in rest.items() if name in of_completion},
     )
-
-
-def stop_list(stop: Any) -> list[str]:
-    stops = [] if stop is None else [stop] if isinstance(stop, str) else as_list(stop, "stop")
-    if not all(isinstance(text, str) for text in stops):
-        raise ArgumentTypeError("stop must be a str or a list of str.")
-    return stops
 
 
 def _flag(options: dict[str, Any], name: str, default: bool) -> bool:

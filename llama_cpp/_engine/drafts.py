@@ -124,6 +124,17 @@ class DraftCounts:
     tokens: int = 0
     accepted_tokens: int = 0
 
+    def summary(self) -> dict[str, float]:
+        return {
+            "drafted": self.tokens,
+            "accepted_draft_tokens": self.accepted_tokens,
+            "draft_token_acceptance_rate": self.accepted_tokens / max(self.tokens, 1),
+            "generated_drafts": self.drafts,
+            "accepted_drafts": self.accepted_drafts,
+            "draft_batch_acceptance_rate": self.accepted_drafts / max(self.drafts, 1),
+            "mean_accepted_length": 1 + self.accepted_tokens / self.drafts if self.drafts else 0.0,
+        }
+
 
 class _Record:
     """How a drafter has done in this request, compared with the chances that it gave."""

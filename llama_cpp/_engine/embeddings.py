@@ -6,13 +6,12 @@ from collections.abc import Sequence as Listing
 import numpy as np
 
 from .. import llama_cpp as raw
-from .._errors import ContextLengthError, EngineError, InvalidArgumentError, OutOfMemoryError
+from .._call import Call
+from .._errors import EngineError, OutOfMemoryError
 from .._native.bridge import Interrupted
 from .._native.context import Floats, Span
-from .._native.log import logger
 from .._native.process import dismiss_threads
 from .engine import Engine
-from .scope import Scope
 
 # Attention spans the whole batch, so on a CPU small batches are the faster ones.
 _CPU_BATCH_TOKENS = 256
@@ -30,25 +29,6 @@ def longest_input(engine: Engine) -> tuple[int, str]:
     return min(bounds, key=lambda bound: bound[0])
 
 
-def fit_inputs(engine: Engine, inputs: list[list[int]], truncate: bool) -> list[list[int]]:
-    """Cut over-long inputs, keeping the separator that closes them."""
-    limit, setting = longest_input(engine)
-    model = engine.model
-    if not all(inputs):
-        raise InvalidArgumentError(f"Input {inputs.index([])} is empty, and this model adds no token of its own.")
-    too_long = [tokens for tokens in inputs if len(tokens) > limit]
-    if too_long and not truncate:
-        raise ContextLengthError(f"Requested tokens ({len(too_long[0])}) exceed batch size of {limit} ({setting}).")
-    if too_long:
-        logger.warning("%d of %d inputs were cut to %d tokens (%s).", len(too_long), len(inputs), limit, setting)
-    return [
-        [*tokens[: limit - 1], tokens[-1]]
-        if len(tokens) > limit and tokens[-1] in (model.sep, model.eos)
-        else tokens[:limit]
-        for tokens in inputs
-    ]
-
-
 def check_embeds(engine: Engine) -> None:
     engine.check_callable()
     if not engine.context.params.embeddings:
@@ -64,23 +44,22 @@ def check_reranks(engine: Engine) -> None:
         raise EngineError("rerank needs a reranking model, loaded with pooling_type=LLAMA_POOLING_TYPE_RANK.")
 
 
-def embed(engine: Engine, inputs: list[list[int]]) -> list[Floats]:
+def embed(engine: Engine, inputs: list[list[int]], call: Call) -> list[Floats]:
     """For each input a vector or, without pooling, a row for each token."""
-    scope = engine.begin_call()
     results: dict[int, Floats] = {}
     try:
         for pack in _packs(engine, [len(tokens) for tokens in inputs]):
             spans = [Span(seq, 0, np.array(inputs[i], np.intc), len(inputs[i])) for seq, i in enumerate(pack)]
             rows = None
             while rows is None:
-                rows = engine.exclusively(_evaluate, engine, spans, scope)
+                rows = engine.exclusively(_evaluate, engine, spans, call)
             results.update(zip(pack, rows, strict=True))
     finally:
         dismiss_threads()
     return [results[index] for index in range(len(inputs))]
 
 
-def _evaluate(engine: Engine, spans: list[Span], scope: Scope) -> list[Floats] | None:
+def _evaluate(engine: Engine, spans: list[Span], call: Call) -> list[Floats] | None:
     """None if it was interrupted."""
     context = engine.context
     if context.has_memory:
@@ -89,9 +68,9 @@ def _evaluate(engine: Engine, spans: list[Span], scope: Scope) -> list[Floats] |
     context.output_embeddings(True)
     context.cancel.clear()
     try:
-        scope.on_cancel.add(context.cancel.set)
+        call.on_cancel.add(context.cancel.set)
         engine.check_open()
-        scope.raise_if_cancelled()
+        call.raise_if_cancelled()
         context.decode(spans)
         if context.pooling_type != raw.LLAMA_POOLING_TYPE_NONE:
             return list(context.embeddings(len(spans)))
@@ -103,7 +82,7 @@ def _evaluate(engine: Engine, spans: list[Span], scope: Scope) -> list[Floats] |
         context.recover()
         raise
     finally:
-        scope.on_cancel.discard(context.cancel.set)
+        call.on_cancel.discard(context.cancel.set)
         if context.has_memory:
             for span in spans:
                 context.truncate(span.sequence, 0)

@@ -6,24 +6,21 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable
-from collections.abc import Sequence as Listing
 from queue import Empty
 from typing import TypeVar
 
 import numpy as np
 
-from .._errors import ClosedError, ContextLengthError, EngineError, InvalidArgumentError
-from .._limits import limits
+from .._call import Call
+from .._errors import ClosedError, EngineError, InvalidArgumentError
 from .._native.context import Context, Ids
 from .._native.handle import closed_error
 from .._native.process import dismiss_threads
-from .._native.projector import Bitmap, Projector, Text
 from .adapters import Adapters, AdapterShelf
 from .prompt import MediaSpan, Prompt
-from .request import Request
+from .request import Policy, Reading, Request
 from .runner import Runner
 from .scheduler import PATIENCE_SECONDS
-from .scope import Scope, current_scope
 
 _Result = TypeVar("_Result")
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
@@ -40,24 +37,17 @@ class Engine:
         self._turnstile = threading.Lock()
         self._lock_owner: int | None = None
         self._untidy = self._stopped = False
-        self._scopes: set[weakref.ref[Scope]] = set()
+        self._calls: set[weakref.ref[Call]] = set()
         _engines.add(self)
 
     @property
     def closed(self) -> bool:
         return self._stopped or self.context.handle.closed
 
-    def media_prompt(self, projector: Projector, parts: Listing[Text | Bitmap], add_special: bool) -> Prompt:
-        return Prompt.with_media(projector, parts, add_special)
-
-    def begin_call(self) -> Scope:
-        self.check_callable()
-        return self.watch(current_scope())
-
-    def watch(self, scope: Scope) -> Scope:
-        """Let `abort` and `close` reach the scope."""
-        self._scopes.add(weakref.ref(scope, self._scopes.discard))
-        return scope
+    def watch(self, call: Call) -> Call:
+        """Let `abort` and `close` reach the call."""
+        self._calls.add(weakref.ref(call, self._calls.discard))
+        return call
 
     def check_callable(self) -> None:
         self.check_open()
@@ -73,37 +63,28 @@ class Engine:
         if not (self.context.has_memory and self.context.is_causal) or self.model.has_encoder:
             raise EngineError("This is an embedding or encoder model, and cannot generate text. Use embed().")
 
-    def check_text_may_fit(self, length: int) -> None:
-        """Tokenizing cannot be interrupted, and takes some 30 bytes of memory a character."""
-        if length > self.runner.capacity * limits.prompt_characters_per_cell:
-            raise ContextLengthError(
-                f"Requested tokens (a text of {length} characters) exceed context window of {self.runner.capacity}. "
-                "Shorten the prompt, or raise n_ctx or limits.prompt_characters_per_cell."
-            )
-
-    def new_request(self, prompt: Prompt, scope: Scope, adapters: Adapters) -> Request:
-        """The request owns the prompt from here on, and must be passed to `run`."""
+    def new_request(self, prompt: Prompt, call: Call, adapters: Adapters, policy: Policy) -> Request:
+        """The request takes over the prompt's media, and must be passed to `run`."""
         self.check_callable()
         self.check_generates()
-        if not prompt:
+        if not (ids := prompt.ids):
             raise InvalidArgumentError("The prompt is empty. Give at least one token.")
-        spans = list(prompt.media) or self._spans_in_memory(prompt)
-        for start, end in zip((0, *(s.end for s in spans)), (*(s.start for s in spans), len(prompt)), strict=True):
-            self.model.checked_tokens(prompt[start:end])
-        if len(prompt) > self.runner.capacity:
-            raise self.runner.context_full(len(prompt))
-        return Request(prompt, spans, self.runner.capacity, adapters, scope)
+        spans = list(prompt.media) or self._spans_in_memory(ids)
+        for start, end in zip((0, *(s.end for s in spans)), (*(s.start for s in spans), len(ids)), strict=True):
+            self.model.checked_tokens(ids[start:end])
+        request = self.request_for_ids(np.array(ids, np.intc), spans, call, adapters, policy)
+        request.prompt = prompt.take()
+        return request
 
-    def request_for_ids(self, ids: Ids, spans: list[MediaSpan], scope: Scope) -> Request:
+    def request_for_ids(
+        self, ids: Ids, spans: list[MediaSpan], call: Call, adapters: Adapters, policy: Policy
+    ) -> Request:
         """For ids that are checked already. Unlike a list, an array costs next to nothing however long it is."""
         self.check_callable()
         self.check_generates()
         if len(ids) > self.runner.capacity:
             raise self.runner.context_full(len(ids))
-        request = Request(Prompt(), spans, self.runner.capacity, self.adapters.mix(), scope)
-        request.extend(ids)
-        request.n_prompt, request.is_brief = request.n, True
-        return request
+        return Request(ids, spans, self.runner.capacity, adapters, call, policy)
 
     def run(
         self, request: Request, prepare: Callable[[], None] = lambda: None
@@ -112,7 +93,7 @@ class Engine:
         stop = _stopper(self, request)
         try:
             prepare()
-            request.scope.on_cancel.add(stop)
+            request.call.on_cancel.add(stop)
             self.scheduler.waiting.append(request)
             while (token := self._next_token(request)) is not None:
                 if (sent := (yield token)) is not None:
@@ -121,7 +102,7 @@ class Engine:
             # No call comes before these, so that Ctrl-C cannot keep the request from being retired.
             request.report.finish = request.report.finish or "abort"
             self._untidy = True
-            request.scope.on_cancel.discard(stop)
+            request.call.on_cancel.discard(stop)
             request.take_error()
             if request in self.scheduler.requests():
                 self.interrupt_if_unwanted()
@@ -155,9 +136,9 @@ class Engine:
             self.runner.memory.clear(sequence)
 
     def abort(self) -> None:
-        for reference in tuple(self._scopes):
-            if scope := reference():
-                scope.cancel()
+        for reference in tuple(self._calls):
+            if call := reference():
+                call.cancel()
 
     def interrupt_if_unwanted(self) -> None:
         in_flight = self.runner.in_flight
@@ -175,32 +156,36 @@ class Engine:
         self._untidy = True
         self._try_locked(None)
 
-    def _stop_if_forked_mid_step(self) -> None:
-        """The thread that was in the step does not exist in this process, and has left it half done."""
+    def _after_fork(self) -> None:
+        """Only the thread that forked exists in this process. Another may have left a step half done."""
         if self._lock.acquire(blocking=False):
             self._lock.release()
         else:
             self._stopped, self._lock, self._lock_owner = True, threading.RLock(), None
         self._turnstile = threading.Lock()
+        for request in self.scheduler.requests():
+            if request.reader.state is not Reading.PAUSED and request.reader.thread != threading.get_ident():
+                request.report.finish, self._untidy = "abort", True
 
     def _next_token(self, request: Request) -> int | None:
         self.check_callable()
-        request.thread = threading.get_ident()
+        reader = request.reader
+        reader.thread = threading.get_ident()
         try:
-            request.wanted = not request.output
-            while request.wanted and not request.served:
-                request.standing_by = True
+            needs_more = not request.output
+            while needs_more and not request.served:
+                reader.state = Reading.STANDING_BY
                 if self._try_locked(request):
-                    request.has_team = True
+                    reader.has_team = True
                 else:
                     _leave_computing(request)
                     with contextlib.suppress(Empty):
-                        request.wakeups.get(timeout=PATIENCE_SECONDS / 2)
+                        reader.wakeups.get(timeout=PATIENCE_SECONDS / 2)
                 self.check_open()
         finally:
-            request.paused_at, request.wanted = time.monotonic(), False
+            reader.paused_at, reader.state = time.monotonic(), Reading.PAUSED
         # After an abort, tokens that were only being gathered still belong to the text so far.
-        if request.scope.cancelled and not (request.portion > 1 and request.output):
+        if request.call.cancelled and not (request.policy.portion > 1 and request.output):
             self.check_open()
             request.report.finish = "abort"
         elif request.output:
@@ -215,6 +200,8 @@ class Engine:
         It never waits, because the cycle collector may get here from anywhere, by finalizing a stream.
         """
         progressed = False
+        defers = bool(caller and caller.reader.is_main_thread and self._other_steppers())
+        caller = None if defers else caller
         while (caller or self._untidy) and self._lock_owner != threading.get_ident() and not self._turnstile.locked():
             try:
                 if not self._lock.acquire(blocking=False):
@@ -222,7 +209,7 @@ class Engine:
                 try:
                     self._lock_owner = threading.get_ident()
                     if caller:
-                        caller.standing_by = False
+                        caller.reader.state = Reading.STEPPING
                         if self._untidy:
                             self._tidy()
                         progressed = self.runner.step(caller)
@@ -238,11 +225,16 @@ class Engine:
                 except RuntimeError:
                     pass
             caller = None
-        for request in self.scheduler.requests():
-            if request.standing_by and request.wanted and not request.served:
-                request.wake()
+        for request in self._other_steppers() or self.scheduler.requests():
+            if request.awaited and (defers or request.reader.state is Reading.STANDING_BY):
+                request.reader.wake()
                 break
         return progressed
+
+    def _other_steppers(self) -> list[Request]:
+        """The main thread picks only its own tokens (see `Runner`), so it leaves the steps to these threads."""
+        requests = self.scheduler.requests() if self.n_parallel > 1 else ()
+        return [request for request in requests if request.awaited and not request.reader.is_main_thread]
 
     def _tidy(self) -> None:
         self._untidy = False
@@ -255,8 +247,8 @@ class Engine:
             if sequence:
                 with contextlib.suppress(ClosedError):
                     self.runner.memory.drop_draft(sequence)
-        if ended and (next_up := next((request for request in tuple(self.scheduler.waiting) if request.wanted), None)):
-            next_up.standing_by = True
+        if ended and (next_up := next((request for request in tuple(self.scheduler.waiting) if request.awaited), None)):
+            next_up.reader.wake()
         if closed:
             self.runner.encoder_cache.clear()
             self.runner.drop_scores()
@@ -269,21 +261,21 @@ class Engine:
             raise self.runner.context_full(request.n + len(ids))
         request.extend(ids.tolist())
 
-    def _spans_in_memory(self, prompt: Prompt) -> list[MediaSpan]:
+    def _spans_in_memory(self, prompt: list[int]) -> list[MediaSpan]:
         """The media of sequence 0 that a program has copied from `input_ids` into its prompt."""
         ids = self.sequence.ids
         return [s for s in tuple(self.sequence.spans) if np.array_equal(ids[s.start : s.end], prompt[s.start : s.end])]
 
 
 def _leave_computing(request: Request) -> None:
-    if request.has_team and not request.is_brief:
-        request.has_team = False
+    if request.reader.has_team and not request.policy.keeps_team:
+        request.reader.has_team = False
         dismiss_threads()
 
 
 def _stopper(engine: Engine, request: Request) -> Callable[[], None]:
     def stop() -> None:
-        request.wake()
+        request.reader.wake()
         engine.interrupt_if_unwanted()
 
     return stop
@@ -291,7 +283,7 @@ def _stopper(engine: Engine, request: Request) -> Callable[[], None]:
 
 def _after_fork() -> None:
     for engine in _engines:
-        engine._stop_if_forked_mid_step()
+        engine._after_fork()
 
 
 if hasattr(os, "register_at_fork"):

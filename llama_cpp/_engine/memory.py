@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from .._errors import EngineError
 from .._limits import limits
-from .._native.context import Context
+from .._native.context import Context, Floats
 from .._native.heads import Heads
-from .request import Request, Swapped
+from .request import Request, State, Swapped
 from .sequence import Sequence
 
 _MAX_CHECKPOINTS = 8
@@ -75,13 +75,13 @@ class Memory:
             self._swap_in(request, request.swapped, sequence)
         elif donor:
             self._borrow(sequence, donor, request)
-        elif request.keeps_adapters and request.report.cached_tokens is None:
+        elif request.policy.continues and request.state is State.QUEUED:
             sequence.adapters = request.adapters.tag  # `eval` goes on from a loaded state, whichever adapters made it
-        shared = sequence.shared_with(request)
+        shared = request.shared_with(sequence)
         has_logits = shared == sequence.n and sequence.logits is not None
         self.rewind(sequence, shared if shared < request.n or has_logits else shared - 1)
         sequence.adapters = request.adapters.tag
-        if request.report.cached_tokens is None:
+        if request.state is State.QUEUED:
             request.report.cached_tokens = sequence.n
             if self.needs_checkpoints and request.picker:
                 # Where this prompt left the last one is where the next is likely to leave it too.
@@ -135,14 +135,16 @@ class Memory:
                 self.rewind(sequence, sequence.n)
             sequence.logits, sequence.ended_in_draft = None, True
 
-    def swap_out(self, request: Request, sequence: Sequence) -> None:
+    def swap_out(self, request: Request, sequence: Sequence, scores: Floats | None) -> None:
         self.rewind(sequence, sequence.n)
-        if sequence.n and self._context.state_size(sequence.index) <= limits.swap_bytes:
-            request.swapped = Swapped(self._context.read_state(sequence.index), sequence.n, sequence.logits)
+        rows = None if scores is None else scores[: sequence.n]
+        if sequence.n and self._context.state_size(sequence.index) + getattr(rows, "nbytes", 0) <= limits.swap_bytes:
+            state = self._context.read_state(sequence.index)
+            request.swapped = Swapped(state, sequence.n, sequence.logits, None if rows is None else rows.copy())
 
     def _swap_in(self, request: Request, swapped: Swapped, sequence: Sequence) -> None:
         request.swapped = None
-        if sequence.shared_with(request) == swapped.n == sequence.n:
+        if request.shared_with(sequence) == swapped.n == sequence.n:
             return
         self.clear(sequence)
         try:
@@ -154,7 +156,7 @@ class Memory:
             sequence.logits = swapped.logits
 
     def _borrow(self, sequence: Sequence, donor: Sequence, request: Request) -> None:
-        n = donor.shared_with(request)
+        n = request.shared_with(donor)
         self.clear(sequence)
         self._context.share(donor.index, sequence.index, donor.position(n))
         sequence.take_over(donor.ids[:n], donor.spans, donor.adapters)

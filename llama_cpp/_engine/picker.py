@@ -50,6 +50,12 @@ class Picker:
         self.sampler.close()
 
 
+def with_bias(model: Model, processors: Any, bias: Mapping[Any, float] | None) -> Any:
+    if not bias:
+        return processors
+    return LogitsProcessorList([*callables("logits_processor", processors), LogitBias(model, bias)])
+
+
 def callables(name: str, given: Any) -> list[Any]:
     """A subclass of our lists may override `__call__`, so whatever can be called is called as a whole."""
     if given is None or (isinstance(given, list) and not given):

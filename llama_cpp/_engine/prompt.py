@@ -1,7 +1,8 @@
-"""A prompt as a list of ids, in which media takes up negative ones."""
+"""A prompt: token ids, among which media takes up negative ones."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,28 +23,33 @@ class MediaSpan(NamedTuple):
         return self.start + self.n_cells
 
 
-class Prompt(list[int]):
+@dataclass(eq=False)
+class Prompt:
     """Each media cell holds 31 bits of its chunk's content hash, so equal ids mean equal content."""
 
-    def __init__(self, tokens: Iterable[int] = ()) -> None:
-        super().__init__(tokens)
-        self.media: dict[MediaSpan, MediaChunk] = {}
-        self.preserved_tokens: frozenset[int] = frozenset()
-        self.on_text: Callable[[str, Sequence[int]], None] | None = None
-        self._chunks: Handle | None = None
+    ids: list[int]
+    text: str | None = None  # if it was given as text
+    media: dict[MediaSpan, MediaChunk] = field(default_factory=dict)
+    _chunks: Handle | None = None
 
     @classmethod
-    def with_media(cls, projector: Projector, parts: Sequence[Text | Bitmap], add_special: bool) -> "Prompt":
-        prompt = cls()
-        prompt._chunks, chunks = projector.split(parts, add_special)
+    def with_media(cls, projector: Projector, parts: Sequence[Text | Bitmap]) -> "Prompt":
+        prompt = cls([])
+        prompt._chunks, chunks = projector.split(parts, True)
         for chunk in chunks:
             if isinstance(chunk, MediaChunk):
-                prompt.media[MediaSpan(len(prompt), chunk.n_cells, chunk.n_positions)] = chunk
+                prompt.media[MediaSpan(len(prompt.ids), chunk.n_cells, chunk.n_positions)] = chunk
                 digest = hashlib.shake_128(chunk.key).digest(4 * chunk.n_cells)
-                prompt.extend((np.frombuffer(digest, "<i4") | np.int32(-(2**31))).tolist())
+                prompt.ids += (np.frombuffer(digest, "<i4") | np.int32(-(2**31))).tolist()
             else:
-                prompt.extend(chunk)
+                prompt.ids += chunk
         return prompt
+
+    def take(self) -> "Prompt":
+        """A copy that owns the media from now on."""
+        taken = replace(self)
+        self.media, self._chunks = {}, None
+        return taken
 
     def close(self) -> None:
         self.media = {}

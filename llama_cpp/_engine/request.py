@@ -1,95 +1,161 @@
-"""One generation: its tokens, how the next is picked, and all that it has allocated."""
+"""One generation: its tokens, where it is in its life, who reads it, and all that it has allocated."""
 
 import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from enum import Enum
 from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
 
+from .._call import Call
 from .._native.context import Floats, Ids
 from .adapters import Adapters
 from .drafts import Speculation
 from .logprobs import TokenScore
 from .picker import Picker
 from .prompt import MediaSpan, Prompt
-from .scope import Scope
 from .sequence import Sequence
 
 
+class State(Enum):
+    """Only the scheduler changes it: QUEUED, RUNNING, any number of times SUSPENDED and RUNNING, and RETIRED."""
+
+    QUEUED = "has never had a sequence"
+    RUNNING = "holds a sequence"
+    SUSPENDED = "gave its sequence to another request"
+    RETIRED = "has ended, and holds nothing"
+
+
+class Reading(Enum):
+    PAUSED = "is not waiting for a token"
+    STANDING_BY = "waits for a token, and is woken to run a step when nobody else does"
+    STEPPING = "waits for a token, and runs a step or found nothing to do in its last"
+
+
+@dataclass(eq=False)
+class Reader:
+    """The thread that takes a request's tokens."""
+
+    thread: int = field(default_factory=threading.get_ident)
+    state: Reading = Reading.PAUSED
+    paused_at: float = field(default_factory=time.monotonic)
+    wakeups: SimpleQueue[None] = field(default_factory=SimpleQueue)
+    # It has computed since it last waited, and so has a team of OpenMP threads to dismiss.
+    has_team: bool = False
+
+    @property
+    def is_main_thread(self) -> bool:
+        return self.thread == threading.main_thread().ident
+
+    def wake(self) -> None:
+        if self.wakeups.empty():
+            self.wakeups.put(None)
+
+
+@dataclass
+class Policy:
+    """How a request is to be run."""
+
+    max_tokens: int | None = None
+    # How many tokens may be made before the reader asks for them.
+    lookahead: int = 0
+    # How many to gather before waking the reader. Each wake-up may hand the next step to another thread.
+    portion: int = 1
+    # It goes on from what sequence 0 holds, as `eval` does.
+    continues: bool = False
+    # `eval` on an embedding context leaves embeddings for the raw API to read.
+    wants_embeddings: bool = False
+    # Another request follows at once on the same thread, so its compute threads stay.
+    keeps_team: bool = False
+
+
 class Swapped(NamedTuple):
-    """The sequence of a request that had to give way, so that it resumes exactly and at once."""
+    """The sequence of a suspended request, so that it resumes exactly and at once."""
 
     state: bytes
     n: int
     logits: Floats | None
+    # With `logits_all`: the sequence's rows of `scores`, which are none for any sequence but 0.
+    scores: Floats | None
 
 
 @dataclass(eq=False)
 class Report:
-    """What a completion learns from its request beside the tokens, which alone pass through `Llama.generate`."""
+    """What a request tells beside its tokens."""
 
+    # Set once, from any thread. The next step then retires the request.
     finish: str | None = None
-    cached_tokens: int | None = None
+    cached_tokens: int = 0
     scores: deque[TokenScore] = field(default_factory=deque)
     # One for each prompt token after the first; None unless they were asked for.
     prompt_scores: list[TokenScore] | None = None
 
 
 class Request:
-    def __init__(self, prompt: Prompt, spans: list[MediaSpan], capacity: int, adapters: Adapters, scope: Scope) -> None:
-        self.prompt, self.spans, self.adapters, self.scope = prompt, spans, adapters, scope
-        self.ids: Ids = np.empty(max(capacity, len(prompt)) + 1, np.intc)
-        self.n = self.n_prompt = len(prompt)
-        self.ids[: self.n] = prompt
-        # Without a picker the request ends once its prompt is evaluated.
-        self.picker: Picker | None = None
-        self.speculation: Speculation | None = None
-        self.ends_at: int | None = None
-        # How many tokens may be made before the consumer asks for them.
-        self.lookahead = 0
-        # How many to gather before waking the consumer. Each wake-up may hand the next step to another thread.
-        self.portion = 1
-        self.on_sequence_zero = False
-        self.keeps_adapters = False
-        # `eval` on an embedding context leaves embeddings for the raw API to read.
-        self.wants_embeddings = False
-        self.report = Report()
-
-        self.sequence: Sequence | None = None
-        self.swapped: Swapped | None = None
-        self.checkpoints_due: list[int] = []
-        self.is_picking = False
-
+    def __init__(
+        self, ids: Ids, spans: list[MediaSpan], capacity: int, adapters: Adapters, call: Call, policy: Policy
+    ) -> None:
+        self.spans, self.adapters, self.call, self.policy = spans, adapters, call, policy
+        self.state, self.reader, self.report = State.QUEUED, Reader(), Report()
+        self.ids: Ids = np.empty(capacity + 1, np.intc)
+        self.n = self.n_prompt = len(ids)
+        self.ids[: self.n] = ids
         self.output: deque[int] = deque()
         self.error: BaseException | None = None
-        self.wakeups: SimpleQueue[None] = SimpleQueue()
-        self.wanted = False
-        self.standing_by = False
-        # Whether its thread has computed since it last waited, and whether another such request follows at once.
-        self.has_team = self.is_brief = False
-        self.thread = threading.get_ident()
-        self.paused_at = time.monotonic()
+
+        self.sequence: Sequence | None = None  # while RUNNING
+        self.swapped: Swapped | None = None  # while SUSPENDED, if it is within `limits.swap_bytes`
+        self.checkpoints_due: list[int] = []
+
+        # What `release` frees. Without a picker the request ends once its prompt is evaluated.
+        self.prompt = Prompt([])
+        self.picker: Picker | None = None
+        self.speculation: Speculation | None = None
 
     @property
     def ended(self) -> bool:
-        return self.report.finish is not None or self.scope.cancelled
+        return self.report.finish is not None or self.call.cancelled
 
     @property
     def served(self) -> bool:
-        return len(self.output) >= self.portion or self.ended
+        return len(self.output) >= self.policy.portion or self.ended
+
+    @property
+    def awaited(self) -> bool:
+        return self.reader.state is not Reading.PAUSED and not self.served
+
+    @property
+    def wants_more(self) -> bool:
+        return not self.ended and len(self.output) < max(self.policy.lookahead, self.reader.state is not Reading.PAUSED)
+
+    @property
+    def can_pick(self) -> bool:
+        """Whether the logits for its next token are at hand."""
+        if not (sequence := self.sequence):
+            return False
+        return bool(sequence.ahead) if sequence.n < self.n else sequence.logits is not None
 
     @property
     def active(self) -> bool:
-        return not self.ended and len(self.output) < max(self.lookahead, self.wanted)
+        """Whether steps are moving it on. A pick that the main thread left to a paused reader is not."""
+        return self.wants_more and (self.reader.state is not Reading.PAUSED or not self.can_pick)
+
+    @property
+    def tokens_left(self) -> int | None:
+        return self.policy.max_tokens and self.n_prompt + self.policy.max_tokens - self.n
 
     @property
     def reusable(self) -> int:
         """A prompt token that is still to be scored has to be evaluated again."""
         scores = self.report.prompt_scores
         return self.n if scores is None or len(scores) >= self.n_prompt - 1 else len(scores)
+
+    def shared_with(self, sequence: Sequence) -> int:
+        """How many of the sequence's leading cells it could take over."""
+        return sequence.shared_with(self.ids[: self.reusable], self.adapters.tag)
 
     def next_span(self, cell: int) -> MediaSpan | None:
         if self.spans and cell < self.spans[-1].end:
@@ -100,14 +166,10 @@ class Request:
         self.ids[self.n : self.n + len(tokens)] = tokens
         self.n += len(tokens)
 
-    def wake(self) -> None:
-        if self.wakeups.empty():
-            self.wakeups.put(None)
-
     def end(self, reason: str, error: BaseException | None = None) -> None:
         if self.report.finish is None:
             self.error, self.report.finish = error, reason
-        self.wake()
+        self.reader.wake()
 
     def take_error(self) -> BaseException | None:
         """Its traceback refers to this request, so the request must not keep it."""

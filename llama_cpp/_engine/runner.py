@@ -1,18 +1,20 @@
 """One step of the generation loop: place requests, evaluate a batch, pick tokens.
 
 A step may be cut short anywhere by a KeyboardInterrupt. The next one then finds each sequence marked for trimming,
-or behind its request, and catches up.
+or behind its request, and catches up. Only picking and drafting cannot be repeated. Signal handlers raise on the main
+thread, so that thread does these two for its own call alone.
 """
 
 import copy
 import time
 from collections.abc import Callable
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import llama_cpp as raw
-from .._errors import ContextFullError, EngineError, InvalidArgumentError, OutOfMemoryError
+from .._errors import ContextFullError, EngineError, InvalidArgumentError, LlamaError, OutOfMemoryError, too_long
+from .._locks import cached_property
 from .._native.bridge import Interrupted, NoRoom
 from .._native.context import Context, Floats, Ids, Span
 from .adapters import Adapters
@@ -20,7 +22,7 @@ from .drafts import NO_TOKENS, BatchCost, StepCost
 from .encoder_cache import EncoderCache
 from .logprobs import score
 from .memory import Memory
-from .request import Request
+from .request import Request, State
 from .scheduler import Scheduler
 from .sequence import Sequence
 
@@ -28,6 +30,15 @@ _ROWS_AT_ONCE = 64
 _MOST_REQUESTS_WITH_DRAFTS = 4
 # Up to here our CPU kernels give a token the same bits as on its own. Tiled attention rounds differently.
 _WIDEST_BATCH_WITH_DRAFTS = 63
+
+
+class _Part(NamedTuple):
+    """A request's share of a batch. The first `n_own` tokens of the span are its own, and the rest a draft."""
+
+    request: Request
+    sequence: Sequence
+    span: Span
+    n_own: int
 
 
 class Runner:
@@ -61,28 +72,29 @@ class Runner:
         scheduler = self.scheduler
         while scheduler.waiting and (placement := scheduler.next_placement(caller, time.monotonic())):
             self._place(*placement)
-        alone = len(scheduler.sequences) == 1
         for request in tuple(scheduler.running):
-            if request is caller or not alone:
-                self._settle(request)
+            self._settle(request, caller)
         if caller.served:
             return True
         for request in scheduler.running:
-            if request.active:
+            if request.active and not request.can_pick:
                 self._align(request)
         plan = scheduler.plan(caller)
         if plan.tokens:
-            self._attempt([request for request, _ in plan.tokens], lambda: self._decode_text(plan.tokens))
+            batch = self._with_drafts(plan.tokens, caller)
+            self._attempt([request for request, _ in plan.tokens], lambda: self._decode_text(batch))
+            for request, _ in plan.tokens:
+                self._settle(request, caller)
         if (reader := plan.media) and reader.sequence and not reader.ended:
             self._attempt([reader], lambda: self._decode_media(reader))
         return bool(plan.tokens or plan.media)
 
     def suspend(self, sequence: Sequence) -> None:
         """Take the sequence from its request, if it has one."""
-        if request := sequence.request:
-            # Rows of `scores` are not swapped, so whoever keeps them resumes from its tokens.
-            if not request.ended and not self._keeps_scores(sequence):
-                self.memory.swap_out(request, sequence)
+        if request := self.scheduler.holders.get(sequence):
+            if not request.ended:
+                kept = (self.scores if sequence.index == 0 else self.scores[:0]) if self.logits_all else None
+                self.memory.swap_out(request, sequence, kept)
             self.scheduler.suspend(request)
 
     def use_adapters(self, adapters: Adapters) -> None:
@@ -94,17 +106,27 @@ class Runner:
     def _place(self, request: Request, sequence: Sequence, donor: Sequence | None) -> None:
         self.suspend(sequence)
         if self._keeps_scores(sequence):
-            request.swapped = donor = None
+            donor = None
+            if request.swapped and request.swapped.scores is not None:
+                self.memory.clear(sequence)
+                self.scores[: request.swapped.n] = request.swapped.scores
+            else:
+                request.swapped = None
+        if request.state is State.SUSPENDED and request.reader.is_main_thread and request.policy.lookahead:
+            # Nobody else runs it ahead, and a swap for every token would cost more than the token.
+            request.policy.portion = request.policy.lookahead
         while request.swapped and (idle := self.scheduler.in_the_way(sequence, request.swapped.n)):
             self.memory.clear(idle)
         self.memory.prepare(request, sequence, donor)
         self.scheduler.place(request, sequence)
 
-    def _settle(self, request: Request) -> None:
+    def _may_pick(self, request: Request, caller: Request) -> bool:
+        """With one sequence, a request's callbacks run on its reader's thread only."""
+        return request is caller or (len(self.scheduler.sequences) > 1 and not caller.reader.is_main_thread)
+
+    def _settle(self, request: Request, caller: Request) -> None:
         """Pick tokens for as long as their logits are at hand."""
-        if request.is_picking:
-            request.end("error", EngineError("The thread that was picking this request's token was interrupted."))
-        while request.active and (sequence := request.sequence):
+        while request.wants_more and self._may_pick(request, caller) and (sequence := request.sequence):
             if sequence.ahead and sequence.n < request.n:
                 token, logits = sequence.ahead.popleft()
                 if token != request.ids[sequence.n]:
@@ -113,12 +135,12 @@ class Runner:
                 self._keep_scores(sequence, sequence.n, logits[None])
                 sequence.append(request.ids[sequence.n : sequence.n + 1], logits)
             elif sequence.n == request.n and sequence.logits is not None:
-                request.is_picking = True
                 try:
                     self._pick(request, sequence.logits)
-                except Exception as error:
+                except BaseException as error:
+                    if request is caller:
+                        raise  # at once: a signal handler's exception must not wait behind tokens
                     request.end("error", error)
-                request.is_picking = False
                 # `sample` reads sequence 0's row. The others would pile up in the heap of each thread that runs a step.
                 if sequence.index:
                     sequence.logits = None
@@ -136,13 +158,13 @@ class Runner:
             request.report.scores.append(score(logits, token, picker.n_top_logprobs))
         request.extend([token])
         request.output.append(token)
-        # Without a lookahead the consumer decides when to stop.
-        if request.lookahead and token in self.context.model.end_tokens:
+        # Without a lookahead the reader decides when to stop.
+        if request.policy.lookahead and token in self.context.model.end_tokens:
             request.end("stop")
-        elif request.lookahead and request.n == request.ends_at:
+        elif request.policy.lookahead and request.tokens_left == 0:
             request.end("length")
         elif request.served:
-            request.wake()
+            request.reader.wake()
 
     def _align(self, request: Request) -> None:
         """Leave nothing in memory beyond the sequence's cells, and at least one cell to evaluate."""
@@ -173,24 +195,29 @@ class Runner:
         finally:
             self.in_flight = []
 
-    def _decode_text(self, planned: list[tuple[Request, int]]) -> None:
+    def _with_drafts(self, planned: list[tuple[Request, int]], caller: Request) -> list[_Part]:
         spare = min(self.context.n_batch, _WIDEST_BATCH_WITH_DRAFTS) - sum(count for _, count in planned)
-        batch: list[tuple[Request, Sequence, Span, int]] = []
+        batch = []
         for request, count in planned:
             if sequence := request.sequence:
                 tokens = request.ids[sequence.n : sequence.n + count]
                 reaches_end = sequence.n + count == request.n
                 drafts_pay = reaches_end and request.speculation and len(planned) <= _MOST_REQUESTS_WITH_DRAFTS
-                if len(draft := self._draft(request, sequence, spare, len(planned)) if drafts_pay else NO_TOKENS):
+                draft = self._draft(request, caller, sequence, spare, len(planned)) if drafts_pay else NO_TOKENS
+                if len(draft):
                     tokens, spare = np.concatenate((tokens, draft)), spare - len(draft)
-                every_row = self._keeps_scores(sequence) or request.reusable < request.n or request.wants_embeddings
+                every_row = (
+                    self._keeps_scores(sequence) or request.reusable < request.n or request.policy.wants_embeddings
+                )
                 n_outputs = len(tokens) if every_row else reaches_end + len(draft)
                 span = Span(sequence.index, sequence.position(sequence.n), tokens, n_outputs)
-                batch.append((request, sequence, span, count))
+                batch.append(_Part(request, sequence, span, count))
+        return batch
 
-        embeds = planned[0][0].wants_embeddings and len(planned) == 1
+    def _decode_text(self, batch: list[_Part]) -> None:
+        embeds = len(batch) == 1 and batch[0].request.policy.wants_embeddings
         self.context.output_embeddings(embeds)
-        sequences, spans = [part[1] for part in batch], [part[2] for part in batch]
+        sequences, spans = [part.sequence for part in batch], [part.span for part in batch]
         self.memory.before_batch(sequences)
         self._evaluate(sequences, lambda: self.context.decode(spans))
         if self.memory.heads:
@@ -206,10 +233,9 @@ class Runner:
             sequence.needs_trim = sequence.holds_draft = len(span.tokens) > count
             sequence.decode_failed = False
             first += len(span.tokens)
-            self._settle(request)
 
     def _collect(self, request: Request, sequence: Sequence, span: Span, count: int, first: int) -> None:
-        """Take a span's logits out of the batch. Its first `count` tokens are the request's, the rest a draft."""
+        """Take a span's logits out of the batch, whose row `first` is its first token's."""
         if self._keeps_scores(sequence) or request.reusable < request.n:
             for offset in range(0, count, _ROWS_AT_ONCE):
                 rows = self.context.logits(first + offset, min(count - offset, _ROWS_AT_ONCE))
@@ -254,20 +280,22 @@ class Runner:
             self.context.recover()
             raise
 
-    def _draft(self, request: Request, sequence: Sequence, spare: int, n_requests: int) -> Ids:
-        if not request.speculation:
+    def _draft(self, request: Request, caller: Request, sequence: Sequence, spare: int, n_requests: int) -> Ids:
+        if not request.speculation or not self._may_pick(request, caller):
             return NO_TOKENS
         n_pending = request.n - sequence.n
         n_revocable, longest = self.memory.draft_limits(sequence, n_pending, n_requests)
-        room = min(longest, spare, min(request.ends_at or self.capacity, self.capacity) - request.n - 1)
+        room = min(longest, spare, (request.tokens_left or self.capacity) - 1, self.capacity - request.n - 1)
         cost = StepCost(self._batch_cost, n_pending, n_requests, n_revocable)
         try:
             draft = request.speculation.draft(request.ids[: request.n], sequence, room, cost)
-        except Exception as error:
+            if len(draft) > n_revocable:
+                self.memory.checkpoint_for_draft(sequence)
+        except BaseException as error:
+            if request is caller:
+                raise
             request.end("error", error)
             return NO_TOKENS
-        if len(draft) > n_revocable:
-            self.memory.checkpoint_for_draft(sequence)
         return draft
 
     def _keeps_scores(self, sequence: Sequence) -> bool:
@@ -277,10 +305,8 @@ class Runner:
         if self._keeps_scores(sequence):
             self.scores[cell : cell + len(rows)] = rows
 
-    def context_full(self, n_tokens: int) -> ContextFullError:
-        return ContextFullError(
-            f"Requested tokens ({n_tokens}) exceed context window of {self.capacity}. Call reset(), or raise n_ctx."
-        )
+    def context_full(self, n_tokens: int) -> LlamaError:
+        return too_long(n_tokens, self.capacity, "Call reset(), or raise n_ctx.", ContextFullError)
 
 
 def _score_prompt(request: Request, first_cell: int, rows: Floats) -> None:

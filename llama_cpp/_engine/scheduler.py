@@ -3,10 +3,10 @@
 from collections import deque
 from typing import NamedTuple
 
-from .request import Request
+from .request import Request, State
 from .sequence import Sequence, common_prefix
 
-# A consumer that has not asked for a token this long loses its sequence to a waiting request.
+# A reader that has not asked for a token this long loses its sequence to a waiting request.
 PATIENCE_SECONDS = 0.25
 # Prompt tokens in a batch that also carries running streams.
 _SHARED_PROMPT_SLICE = 256
@@ -31,6 +31,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         # In order of admission: the oldest is the last to be pre-empted.
         self.running: list[Request] = []
+        self.holders: dict[Sequence, Request] = {}
         self._n_ctx, self._n_batch, self._shares_cells = n_ctx, n_batch, shares_cells
         self._crowded = False
         self._turn = 0
@@ -43,7 +44,7 @@ class Scheduler:
         for request in tuple(self.waiting):
             if not request.active or self._prefix_is_coming(request):
                 continue
-            # Alone, a request runs on its consumer's thread only, and so do its callbacks.
+            # Alone, a request runs on its reader's thread only, and so do its callbacks.
             if len(self.sequences) == 1 and request is not caller:
                 return None
             sequence = self._sequence_for(request, now)
@@ -53,24 +54,24 @@ class Scheduler:
         return None
 
     def place(self, request: Request, sequence: Sequence) -> None:
-        sequence.request, request.sequence = request, sequence
+        self.holders[sequence], request.sequence, request.state = request, sequence, State.RUNNING
         self.running.append(request)
         self.waiting.remove(request)
 
     def suspend(self, request: Request) -> None:
         self.waiting.appendleft(request)
-        self._vacate(request)
+        self._vacate(request, State.SUSPENDED)
 
     def retire(self, request: Request, now: float) -> None:
         if request.sequence:
             request.sequence.last_used = now
             self._crowded = False
-        self._vacate(request)
+        self._vacate(request, State.RETIRED)
         while request in self.waiting:
             self.waiting.remove(request)
 
     def plan(self, caller: Request) -> Plan:
-        ready = [request for request in self.running if request.active]
+        ready = [request for request in self.running if request.active and not request.can_pick]
         if len(self.sequences) == 1 and caller not in ready:
             ready = []
         # A batch has one set of adapters, so the sets take turns.
@@ -89,7 +90,7 @@ class Scheduler:
 
     def victim(self) -> Sequence | None:
         """The sequence to empty when the cells run out: an idle one, else a paused request's, else the newest's."""
-        if idle := _stalest_idle(self.sequences):
+        if idle := self._stalest_idle(self.sequences):
             return idle
         if len(self.running) < 2:
             return None
@@ -99,27 +100,34 @@ class Scheduler:
     def in_the_way(self, target: Sequence, n_cells: int) -> Sequence | None:
         """An idle sequence to empty, if `target` might otherwise not find that many cells."""
         others = [sequence for sequence in self.sequences if sequence is not target]
-        return _stalest_idle(others) if sum(other.n for other in others) + n_cells >= self._n_ctx else None
+        return self._stalest_idle(others) if sum(other.n for other in others) + n_cells >= self._n_ctx else None
 
-    def _vacate(self, request: Request) -> None:
-        if request.sequence:
-            request.sequence.request, request.sequence = None, None
+    def _stalest_idle(self, sequences: list[Sequence]) -> Sequence | None:
+        idle = [sequence for sequence in sequences if sequence.n and sequence not in self.holders]
+        return min(idle, key=lambda sequence: sequence.last_used, default=None)
+
+    def _vacate(self, request: Request, state: State) -> None:
+        if sequence := request.sequence:
+            del self.holders[sequence]
+        request.sequence, request.state = None, state
         if request in self.running:
             self.running.remove(request)
 
     def _sequence_for(self, request: Request, now: float) -> Sequence | None:
-        allowed = self.sequences[:1] if request.on_sequence_zero else self.sequences
-        if idle := [sequence for sequence in allowed if not sequence.request]:
-            best = max(idle, key=lambda sequence: sequence.shared_with(request))
-            if best.n and best.shared_with(request) * 2 >= best.n:
+        # Sequence 0 would have to compute the rows of `scores` that another sequence did not keep.
+        lacks_scores = request.swapped and request.swapped.scores is not None and not len(request.swapped.scores)
+        allowed = self.sequences[:1] if request.policy.continues else self.sequences[bool(lacks_scores) :]
+        if idle := [sequence for sequence in allowed if sequence not in self.holders]:
+            best = max(idle, key=request.shared_with)
+            if best.n and request.shared_with(best) * 2 >= best.n:
                 return best
             # Most of what the best one holds is another conversation, which may come back.
             return min(idle, key=lambda sequence: (sequence.n > 0, sequence.last_used))
         for sequence in allowed:
-            holder = sequence.request
-            if not holder or holder.active:
-                continue
-            if holder.thread == request.thread or now - holder.paused_at > PATIENCE_SECONDS:
+            holder = self.holders[sequence]
+            if not holder.active and (
+                holder.reader.thread == request.reader.thread or now - holder.reader.paused_at > PATIENCE_SECONDS
+            ):
                 return sequence
         return None
 
@@ -136,10 +144,10 @@ class Scheduler:
         return len(first) + sum(other.n for other in others) - shared < self._n_ctx
 
     def _donor(self, request: Request, sequence: Sequence) -> Sequence | None:
-        if not self._shares_cells or request.swapped or request.on_sequence_zero:
+        if not self._shares_cells or request.swapped or request.policy.continues:
             return None
-        best = max(self.sequences, key=lambda other: other.shared_with(request))
-        return best if best.shared_with(request) >= sequence.shared_with(request) + _WORTH_SHARING else None
+        best = max(self.sequences, key=request.shared_with)
+        return best if request.shared_with(best) >= request.shared_with(sequence) + _WORTH_SHARING else None
 
     def _prefix_is_coming(self, request: Request) -> bool:
         """Whether a running request is still evaluating a long prefix that this one can then share."""
@@ -151,11 +159,6 @@ class Scheduler:
             >= _WORTH_WAITING_FOR
             for other in self.running
         )
-
-
-def _stalest_idle(sequences: list[Sequence]) -> Sequence | None:
-    idle = [sequence for sequence in sequences if sequence.n and not sequence.request]
-    return min(idle, key=lambda sequence: sequence.last_used, default=None)
 
 
 def _text_ahead(request: Request) -> int:

@@ -1,20 +1,17 @@
 """What the engine knows of one sequence in the context's memory. No native work happens here."""
 
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Sequence as Listing
 
 import numpy as np
 
 from .._native.context import Checkpoint, Floats, Ids
 from .prompt import MediaSpan
 
-if TYPE_CHECKING:
-    from .request import Request
 
-
-def common_prefix(a: Ids, b: Ids) -> int:
+def common_prefix(a: Ids | Listing[int], b: Ids | Listing[int]) -> int:
     length = min(len(a), len(b))
-    differs = a[:length] != b[:length]
+    differs = np.not_equal(a[:length], b[:length])
     return int(differs.argmax()) if differs.any() else length
 
 
@@ -25,7 +22,6 @@ class Sequence:
         self.n = 0
         self.spans: list[MediaSpan] = []
         self.adapters = ""
-        self.request: Request | None = None
         self.last_used = 0.0
         # What follows cell n - 1, if that is known.
         self.logits: Floats | None = None
@@ -42,11 +38,9 @@ class Sequence:
         self.decode_failed = False
         self.filled_by_user = False
 
-    def shared_with(self, request: "Request") -> int:
-        """How many leading cells the request could take over."""
-        if self.adapters != request.adapters.tag:
-            return 0
-        return self.whole(common_prefix(self.ids[: self.n], request.ids[: request.reusable]))
+    def shared_with(self, ids: Ids, adapters: str) -> int:
+        """How many leading cells hold `ids` as those adapters make them."""
+        return self.whole(common_prefix(self.ids[: self.n], ids)) if adapters == self.adapters else 0
 
     def whole(self, n: int) -> int:
         """`n`, or less so as not to cut through media."""

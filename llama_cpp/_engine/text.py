@@ -1,8 +1,10 @@
 """From tokens to text, piece by piece: whole characters only, and nothing that may become a stop string."""
 
 import codecs
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._errors import ArgumentTypeError
 
 
 class Piece(NamedTuple):
@@ -14,7 +16,7 @@ class TextStream:
     """`per_token` keeps a token that ends inside a character as a piece of its own, as logprobs need."""
 
     def __init__(self, stops: Sequence[str], *, per_token: bool) -> None:
-        self.stopped = False
+        self.matched: str | None = None
         self._stops = [stop for stop in stops if stop]
         self._per_token = per_token
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
@@ -31,12 +33,12 @@ class TextStream:
 
         pieces = [*self._held, piece]
         text = "".join([held.text for held in pieces])
-        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held, self._unfinished = True, [], Piece("", ())
-            return _cut(pieces, min(matches))
+        if match := first_stop(text, self._stops):
+            self.matched, self._held, self._unfinished = match[1], [], Piece("", ())
+            return _cut(pieces, match[0])
         if inside_character:
             return []
-        safe, count = min(_open_match(text, stop) for stop in self._stops), 0
+        safe, count = len(before_stop(text, self._stops)), 0
         while count < len(pieces) and (safe := safe - len(pieces[count].text)) >= 0:
             count += 1
         self._held = pieces[count:]
@@ -46,6 +48,24 @@ class TextStream:
         pieces = [*self._held, self._unfinished] if self._unfinished.tokens else self._held
         self._held, self._unfinished = [], Piece("", ())
         return pieces
+
+
+def checked_stops(stop: Any) -> list[str]:
+    is_list = isinstance(stop, Iterable) and not isinstance(stop, (str, bytes, Mapping))
+    stops = list(stop) if is_list else [] if stop is None else [stop]
+    if not all(isinstance(text, str) for text in stops):
+        raise ArgumentTypeError("stop must be a str or a list of str.")
+    return stops
+
+
+def first_stop(text: str, stops: Sequence[str]) -> tuple[int, str] | None:
+    """Where the earliest of `stops` occurs, and which it is."""
+    return min([(at, stop) for stop in stops if (at := text.find(stop)) >= 0], default=None)
+
+
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    """The text up to the first of `stops`, or up to an ending that may become one."""
+    return text[: min([at if (at := text.find(stop)) >= 0 else _open_match(text, stop) for stop in stops])]
 
 
 def _open_match(text: str, stop: str) -> int:

@@ -27,7 +27,7 @@ def select(repository: Repository, pattern: str, preferred: Collection[str] = ()
         raise ModelLoadError(
             f"Multiple files found in {repository.id} matching {pattern}\n\n"
             f"Available Files:\n{json.dumps(list(choices))}"
-        )
+        )._with(candidates=tuple(choices))
     if not choices:
         raise _not_found(repository, pattern)
     (shards,) = choices.values()

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
 from typing import Any, TypeVar
 
+from .._locks import cached_property
 from .._native.handle import Handle
 
 _Result = TypeVar("_Result")

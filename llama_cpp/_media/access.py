@@ -3,12 +3,9 @@
 import ipaddress
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 
+from .._call import MediaAccess
 from .fetch_error import MediaFetchError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -37,41 +34,26 @@ def is_public(text: str) -> bool:
     return address.is_global and not address.is_multicast and not any(address in network for network in _SPECIAL)
 
 
-@dataclass(frozen=True)
-class MediaAccess:
-    """Files only under `root`; http(s) only to public addresses and to `hosts` (names, addresses, networks or "*")."""
+def resolve(access: MediaAccess, path: str) -> str:
+    """The real path of a file under the root. The refusal is the same whether or not the file exists."""
+    if access.root is None:
+        raise MediaFetchError("local files are not allowed here; send a data URI instead")
+    if len(path) > _LONGEST_PATH:
+        raise MediaFetchError("it is too long for a path; base64 needs a prefix such as data:image/png;base64,")
+    root = os.path.realpath(access.root)
+    wanted = os.path.join(root, path)
+    # Windows connects to a share merely to resolve its path, so another drive is refused unresolved.
+    if Path(wanted).drive in (Path(root).drive, Path(access.root).drive):
+        real = os.path.realpath(wanted)
+        # At a symlink loop `realpath` gives up and leaves the links after it unresolved.
+        if Path(real).is_relative_to(root) and os.path.realpath(real) == real:
+            return real
+    raise MediaFetchError("the file lies outside the media root; send a data URI instead")
 
-    root: Path | None = None
-    hosts: tuple[str, ...] = ()
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Hold the chat calls made inside to this policy. Media is read during the call, not while streaming."""
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
-
-    def resolve(self, path: str) -> str:
-        """The real path of a file under the root. The refusal is the same whether or not the file exists."""
-        if self.root is None:
-            raise MediaFetchError("local files are not allowed here; send a data URI instead")
-        if len(path) > _LONGEST_PATH:
-            raise MediaFetchError("it is too long for a path; base64 needs a prefix such as data:image/png;base64,")
-        root = os.path.realpath(self.root)
-        wanted = os.path.join(root, path)
-        # Windows connects to a share merely to resolve its path, so another drive is refused unresolved.
-        if Path(wanted).drive in (Path(root).drive, Path(self.root).drive):
-            real = os.path.realpath(wanted)
-            # At a symlink loop `realpath` gives up and leaves the links after it unresolved.
-            if Path(real).is_relative_to(root) and os.path.realpath(real) == real:
-                return real
-        raise MediaFetchError("the file lies outside the media root; send a data URI instead")
-
-    def allows(self, host: str, address: str) -> bool:
-        """Whether a URL that names `host` may be fetched from the IP address `address`."""
-        return is_public(address) or any(_matches(entry, host, address) for entry in self.hosts)
+def allows(access: MediaAccess, host: str, address: str) -> bool:
+    """Whether a URL that names `host` may be fetched from the IP address `address`."""
+    return is_public(address) or any(_matches(entry, host, address) for entry in access.hosts)
 
 
 def is_host_entry(entry: str) -> bool:
@@ -90,11 +72,3 @@ def _matches(entry: str, host: str, address: str) -> bool:
     if network := _network(entry):
         return _parse(address) in network
     return entry == "*" or entry.lower().rstrip(".") == host.lower().rstrip(".")
-
-
-_current: ContextVar[MediaAccess | None] = ContextVar("media_access", default=None)
-
-
-def current_access() -> MediaAccess | None:
-    """The policy in force. With none, anything may be read."""
-    return _current.get()

@@ -4,9 +4,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .._engine.scope import current_scope
+from .._call import Call
 from .._errors import MediaLimitError
 from .._limits import limits
+from .._pool import start
 
 
 def exceeded(what: str, limit: str) -> MediaLimitError:
@@ -51,28 +52,30 @@ class Budget:
 
 
 @contextmanager
-def deadline(seconds: float, interrupt: Callable[[], None], overdue: Callable[[], Exception]) -> Iterator[None]:
+def deadline(
+    call: Call, seconds: float, interrupt: Callable[[], None], overdue: Callable[[], Exception]
+) -> Iterator[None]:
     """Call `interrupt` from another thread once the time is up or the call is cancelled, and then raise for that.
 
     Whatever the interrupted block returned or raised is beside the point: to it, a cut looks like an early end.
     """
-    scope, expired = current_scope(), threading.Event()
+    expired = threading.Event()
 
     def expire() -> None:
         expired.set()
         interrupt()
 
     def raise_if_interrupted() -> None:
-        scope.raise_if_cancelled()
+        call.raise_if_cancelled()
         if expired.is_set():
             raise overdue() from None
 
     timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
     timer.daemon = True
-    scope.on_cancel.add(interrupt)
+    call.on_cancel.add(interrupt)
     try:
-        scope.raise_if_cancelled()
-        timer.start()
+        call.raise_if_cancelled()
+        start(timer)
         yield
     except Exception:
         raise_if_interrupted()
@@ -80,7 +83,7 @@ def deadline(seconds: float, interrupt: Callable[[], None], overdue: Callable[[]
     else:
         raise_if_interrupted()
     finally:
-        scope.on_cancel.discard(interrupt)
+        call.on_cancel.discard(interrupt)
         timer.cancel()
         if timer.is_alive():
             timer.join()

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
+from .._call import Call
 from .._errors import ContextLengthError, MediaError
 from .._limits import limits
 from .._native.media import audio_seconds, cells_without_sound
 from .._native.projector import Bitmap, Projector, Text
+from .._pool import map_in_order
 from .audio import decode_audio
 from .bounds import Budget, exceeded
-from .pool import run_jobs
 from .sources import describe, read_source
 
 Kind = Literal["image", "audio", "video"]
@@ -43,26 +44,29 @@ def check_fit(pieces: Pieces, projector: Projector, n_ctx: int) -> None:
         raise ContextLengthError(
             f"Prompt exceeds n_ctx: {cells} > {n_ctx}, with {count} pictures or frames. "
             "Send fewer, or load the model with a larger n_ctx."
-        )
+        )._with(n_tokens=cells, n_ctx=n_ctx)
 
 
 @contextmanager
-def decoded(items: Sequence[Item], projector: Projector, hooks: Hooks, workers: int) -> Iterator[list[Pieces]]:
+def decoded(
+    items: Sequence[Item], projector: Projector, hooks: Hooks, workers: int, call: Call
+) -> Iterator[list[Pieces]]:
     """For each item, what stands in its place in the prompt. The bitmaps last until the block ends."""
     made: list[Pieces] = [[] for _ in items]
     budget = Budget()
 
-    def job(index: int) -> None:
+    def job(index: int, own: Call) -> None:
+        own.raise_if_cancelled()
         kind, source = items[index]
         try:
-            _decode(items[index], projector, hooks, budget, made[index].append)
+            _decode(items[index], projector, hooks, budget, made[index].append, own)
         except MediaError as error:
-            name = f"{(kind or 'media').capitalize()} {index + 1} of {len(items)} ({describe(source)})"
+            name = f"{(kind or 'media').capitalize()} {index + 1} of {len(items)} ({describe(source, call.access)})"
             raise type(error)(f"{name}: {error}") from error.__cause__
 
     try:
         # Hooks were written for one thread, and for being called in order.
-        run_jobs(job, len(items), 1 if any(hooks) else workers)
+        map_in_order(job, range(len(items)), call, 1 if any(hooks) else min(workers, len(items)), earliest_error=True)
         yield made
     finally:
         for pieces in made:
@@ -71,7 +75,9 @@ def decoded(items: Sequence[Item], projector: Projector, hooks: Hooks, workers: 
                     piece.close()
 
 
-def _decode(item: Item, projector: Projector, hooks: Hooks, budget: Budget, keep: Callable[[Any], None]) -> None:
+def _decode(
+    item: Item, projector: Projector, hooks: Hooks, budget: Budget, keep: Callable[[Any], None], call: Call
+) -> None:
     from PIL import Image
 
     from .image import decode_image
@@ -88,11 +94,11 @@ def _decode(item: Item, projector: Projector, hooks: Hooks, budget: Budget, keep
     elif kind == "video":
         from .video import decode_video
 
-        decode_video(read_source(source), projector, budget, keep)
+        decode_video(read_source(source, call), projector, budget, keep, call)
     elif hooks.make_bitmap:
-        keep(hooks.make_bitmap(read_source(source)))
+        keep(hooks.make_bitmap(read_source(source, call)))
     else:
-        keep(bitmap_of(kind, read_source(source), projector, budget))
+        keep(bitmap_of(kind, read_source(source, call), projector, budget))
 
 
 def bitmap_of(kind: Kind | None, data: bytes, projector: Projector, budget: Budget) -> Bitmap:

@@ -12,9 +12,10 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from .._call import Call, MediaAccess
 from .._errors import MediaError
 from .._limits import limits
-from .access import current_access
+from .access import allows
 from .bounds import check_file_size, deadline, read_bounded
 from .fetch_error import MediaFetchError
 
@@ -22,17 +23,18 @@ from .fetch_error import MediaFetchError
 class _Dialer:
     """Opens the sockets of one download, and cuts them from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, access: MediaAccess | None) -> None:
+        self.access = access
         # Duplicates, because TLS takes the original's descriptor away.
         self._sockets: list[socket.socket] = []
         self._cut = False
         self._lock = threading.Lock()
 
     def connect(self, target: tuple[str, int], *_: object) -> socket.socket:
-        host, access = target[0], current_access()
+        host, access = target[0], self.access
         # One look-up serves both the check and the connection, so a name cannot change its address between them.
         candidates = socket.getaddrinfo(*target, type=socket.SOCK_STREAM)
-        allowed = [found for found in candidates if access is None or access.allows(host, str(found[4][0]))]
+        allowed = [found for found in candidates if access is None or allows(access, host, str(found[4][0]))]
         if not allowed:
             raise MediaFetchError("its host has no public address and is not among the allowed media hosts")
         for family, *_rest, address in allowed[:-1]:
@@ -94,7 +96,7 @@ def _opener(dialer: _Dialer) -> Iterator[urllib.request.OpenerDirector]:
     """An opener that speaks http and https only, so that no redirect leads to a file or to FTP."""
     handlers = [
         # Through a proxy, the policy could not see which address is reached.
-        urllib.request.ProxyHandler(None if current_access() is None else {}),
+        urllib.request.ProxyHandler(None if dialer.access is None else {}),
         _Transport(dialer),
         _Redirects(),
         urllib.request.HTTPErrorProcessor(),
@@ -128,11 +130,11 @@ def _download(opener: urllib.request.OpenerDirector, url: str) -> bytes:
         return data
 
 
-def fetch(url: str) -> bytes:
+def fetch(url: str, call: Call) -> bytes:
     with (
-        closing(_Dialer()) as dialer,
+        closing(_Dialer(call.access)) as dialer,
         _opener(dialer) as opener,
-        deadline(limits.fetch_seconds, dialer.cut, _overdue),
+        deadline(call, limits.fetch_seconds, dialer.cut, _overdue),
     ):
         try:
             return _download(opener, url)

@@ -2,13 +2,13 @@
 
 import io
 import struct
-import threading
 from contextlib import closing, suppress
 
 import numpy as np
 from PIL import IcoImagePlugin, Image, ImageOps, UnidentifiedImageError
 
 from .._errors import ImageDecodeError, LlamaError, MediaLimitError
+from .._locks import fork_safe_lock
 from .._native.projector import Bitmap
 from .bounds import Budget, check_dimensions
 
@@ -16,7 +16,7 @@ from .bounds import Budget, check_dimensions
 _REFUSED = ("EPS", "WMF", "BLP", "ICNS", "IPTC")
 _TRANSPARENT_COLOUR: dict[str, tuple[type, ...]] = {"1": (int,), "L": (int,), "P": (int, bytes), "RGB": (tuple,)}
 # A caller's image loads lazily from its one file, and may be in several parts or requests at once.
-_callers_images = threading.Lock()
+_callers_images = fork_safe_lock()
 
 
 def decode_image(source: bytes | Image.Image, budget: Budget) -> Bitmap:

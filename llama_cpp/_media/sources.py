@@ -7,8 +7,9 @@ import stat
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from .._call import Call, MediaAccess
 from .._errors import MediaError
-from .access import current_access
+from .access import resolve
 from .bounds import check_file_size, read_bounded
 from .fetch_error import MediaFetchError
 
@@ -23,7 +24,7 @@ def _scheme(source: object) -> str | None:
     return match[1].rstrip(":/").lower() if match else None
 
 
-def read_source(source: Any) -> bytes:
+def read_source(source: Any, call: Call) -> bytes:
     """The content of a data URI, a path, a `file:` or http(s) URL, or bytes."""
     if isinstance(source, _BYTES):
         check_file_size(memoryview(source).nbytes)
@@ -32,20 +33,20 @@ def read_source(source: Any) -> bytes:
         raise MediaError(f"expected a URL, a path, bytes or a PIL image, not {type(source).__name__}")
     scheme = _scheme(source)
     if scheme is None:
-        return _read_file(os.fsdecode(source))
+        return _read_file(os.fsdecode(source), call.access)
     url = str(source).strip()
     if scheme == "data":
         return _read_data_uri(url)
     if scheme == "file":
-        return _read_file(_path_of(url))
+        return _read_file(_path_of(url), call.access)
     if scheme in ("http", "https"):
         from .fetch import fetch
 
-        return fetch(url)
+        return fetch(url, call)
     raise MediaFetchError("only data:, file:, http: and https: URLs can be read")
 
 
-def describe(source: object) -> str:
+def describe(source: object, access: MediaAccess | None) -> str:
     """A source in a few words for an error message: no payload, password or query, and no path under a policy."""
     scheme = _scheme(source)
     if scheme == "data":
@@ -55,7 +56,7 @@ def describe(source: object) -> str:
     name = os.fsdecode(source)
     if scheme not in (None, "file"):
         name = re.sub(r"//[^/]*@", "//", re.split("[?#]", name, maxsplit=1)[0][:1000], count=1)
-    elif current_access() is not None:
+    elif access is not None:
         return "a local file"
     return repr(name if len(name) <= 200 else f"{name[:100]}...{name[-100:]}")
 
@@ -105,11 +106,10 @@ def _check_regular(status: os.stat_result) -> None:
     check_file_size(status.st_size)
 
 
-def _read_file(path: str) -> bytes:
-    access = current_access()
+def _read_file(path: str, access: MediaAccess | None) -> bytes:
     try:
         if access is not None:
-            path = access.resolve(path)
+            path = resolve(access, path)
         # Before, as opening a device can have effects; after, as the path may have changed.
         _check_regular(os.stat(path))
         with open(path, "rb", opener=_open_at_once) as file:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
+from .._call import Call
 from .._errors import MediaError
 from .._limits import limits
 from .._native.media import video_advice
@@ -20,6 +21,7 @@ _FRAMES_PER_SECOND = 2.0
 _SECONDS_BETWEEN_STAMPS = 5
 # Containers that hold their own data. Playlists (hls, dash, concat) would make ffmpeg open what they name.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,ogg,asf,gif,apng"
+_RAW_PIXELS = ("-f", "rawvideo", "-pix_fmt", "rgb24", "-")
 
 
 class _Source(NamedTuple):
@@ -29,13 +31,15 @@ class _Source(NamedTuple):
     fps: float
 
 
-def decode_video(data: bytes, projector: Projector, budget: Budget, keep: Callable[[Bitmap | Text], None]) -> None:
+def decode_video(
+    data: bytes, projector: Projector, budget: Budget, keep: Callable[[Bitmap | Text], None], call: Call
+) -> None:
     """Give `keep` the frames and time stamps in order, each as soon as it exists."""
     with tempfile.TemporaryDirectory(prefix="llama-video-") as name:
         folder = Path(name)
         # Not a pipe, because an MP4's index often comes last.
         (folder / "video").write_bytes(data)
-        source = _probe(folder)
+        source = _probe(folder, call)
         check_dimensions(source.width, source.height)
         advice = video_advice(projector, source.width, source.height, round(source.seconds * source.fps), source.fps)
         fps = advice.frames / source.seconds if advice.frames else _FRAMES_PER_SECOND
@@ -44,7 +48,7 @@ def decode_video(data: bytes, projector: Projector, budget: Budget, keep: Callab
         width, height = advice.width or source.width, advice.height or source.height
         filters = f"fps={fps}:eof_action=pass,scale={width}:{height}"
         count = 0
-        with _run("ffmpeg", folder, "-map", "0:V:0", "-vf", filters, "-f", "rawvideo", "-pix_fmt", "rgb24", "-") as out:
+        with _run(call, "ffmpeg", folder, "-map", "0:V:0", "-vf", filters, *_RAW_PIXELS) as out:
             while len(pixels := out.read(width * height * 3)) == width * height * 3:
                 if count >= limits.video_frames:
                     raise exceeded("the number of its sampled frames", "video_frames")
@@ -69,11 +73,11 @@ def _stamp(index: int, fps: float, stamps_pairs: bool) -> str:
     return f"{'' if index else 'Video:'}[{minutes:.0f}m{seconds:.2f}s]"
 
 
-def _probe(folder: Path) -> _Source:
+def _probe(folder: Path, call: Call) -> _Source:
     entries = (
         "stream=width,height,avg_frame_rate,sample_aspect_ratio,duration:stream_side_data=rotation:format=duration"
     )
-    with _run("ffprobe", folder, "-select_streams", "V:0", "-show_entries", entries, "-of", "json") as out:
+    with _run(call, "ffprobe", folder, "-select_streams", "V:0", "-show_entries", entries, "-of", "json") as out:
         text = out.read()
     report = json.loads(text)
     stream = (report.get("streams") or [{}])[0]
@@ -103,7 +107,7 @@ def _overdue() -> MediaError:
 
 
 @contextmanager
-def _run(program: str, folder: Path, *arguments: str) -> Iterator[IO[bytes]]:
+def _run(call: Call, program: str, folder: Path, *arguments: str) -> Iterator[IO[bytes]]:
     """The output of `program` on the folder's video. The process has ended when the block has."""
     path = shutil.which(program)
     if path is None:
@@ -119,7 +123,7 @@ def _run(program: str, folder: Path, *arguments: str) -> Iterator[IO[bytes]]:
         ) as process,
     ):
         try:
-            with deadline(limits.video_decode_seconds, process.kill, _overdue):
+            with deadline(call, limits.video_decode_seconds, process.kill, _overdue):
                 yield cast(IO[bytes], process.stdout)
                 process.wait()
         finally:

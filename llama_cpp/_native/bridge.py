@@ -19,6 +19,7 @@ from .._errors import (
     ModelLoadError,
     OutOfMemoryError,
 )
+from .._locks import cached_property
 from . import log
 from .handle import call_native, finish_postponed_closes, postponed_closes
 
@@ -74,7 +75,7 @@ class Function:
         self.name = name
         self._argtypes = argtypes
 
-    @functools.cached_property
+    @cached_property
     def _native(self) -> Any:
         function = shim()[self.name]
         function.argtypes, function.restype = self._argtypes, ctypes.c_int64

@@ -11,7 +11,7 @@ def checked_gguf(path: object, role: str, error: type[LlamaError] = ModelLoadErr
         raise ArgumentTypeError(f"{role} path must be a str or a Path, not {type(path).__name__}.")
     name = os.fsdecode(path)
     if not os.path.exists(name):
-        raise error(f"{role} path does not exist: {name}")
+        raise error(f"{role} path does not exist: {name}")._with(missing_path=name)
     if problem := _problem_with(Path(name)):
         raise error(f"Failed to load {role.lower()} from file: {name}. {problem}")
     return name

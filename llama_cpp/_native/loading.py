@@ -37,6 +37,14 @@ def load(options: Mapping[str, Any]) -> Context:
         raise
 
 
+def load_vocabulary(path: str) -> Model:
+    start_backend()
+    params = raw.llama_model_default_params()
+    params.vocab_only = True
+    rehearse_model(path := checked_gguf(path, "Model"), params, raw.llama_context_default_params())
+    return Model(path, params)
+
+
 def place_layers(
     path: str, options: Mapping[str, Any], model: raw.llama_model_params, context: raw.llama_context_params
 ) -> None:

@@ -110,6 +110,15 @@ class Model:
         with self.handle.lock:
             return getter(self.vocab if of_vocab else self.handle.pointer)
 
+    def hyperparameter(self, getter: Callable[..., int], key: str = "") -> int:
+        """`ask`, for what llama.cpp reads only with the weights. Without them it gives 0, or aborts."""
+        if self.ask(raw.llama_model_n_layer):
+            return self.ask(getter)
+        value = self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}", "")
+        if not value.isdecimal():
+            raise EngineError("The metadata does not hold this number. Load the model without vocab_only=True.")
+        return int(value)
+
     @property
     def chat_templates(self) -> dict[str, str]:
         """By the names that `chat_format` takes: "chat_template.default", and "chat_template.NAME"."""

@@ -16,7 +16,7 @@ from .bridge import Function, take_text
 from .buffers import address_of
 from .grammar import Grammar
 from .handle import Handle
-from .sampling_options import SamplingOptions
+from .sampling_options import NUMBERS, SamplingOptions
 from .watchers import Reasoning, Trigger
 
 if TYPE_CHECKING:
@@ -32,12 +32,9 @@ _force = Function("shim_sampler_force", c_void_p, c_int32, c_bool)
 _feed_grammar = Function("shim_sampler_feed_grammar", c_void_p, c_int32, c_char_p, c_size_t)
 _look_ahead = Function("shim_sampler_look_ahead", c_void_p, c_void_p, c_char_p, c_size_t)
 
-_FLOATS = (
-    "temperature", "top_p", "min_p", "typical_p", "repeat_penalty", "frequency_penalty", "presence_penalty",
-    "mirostat_tau", "mirostat_eta", "top_n_sigma", "dynatemp_range", "dynatemp_exponent", "xtc_probability",
-    "xtc_threshold", "dry_multiplier", "dry_base",
-)  # fmt: skip
-_INTEGERS = ("top_k", "penalty_last_n", "mirostat_mode", "min_keep", "dry_allowed_length", "dry_penalty_last_n")
+# The shim's `Settings` has the real numbers of `SamplingOptions` in their order, and then the whole ones.
+_FLOATS = [name for name, whole in NUMBERS if not whole]
+_INTEGERS = [name for name, whole in NUMBERS if whole and name not in ("seed", "reasoning_budget")]
 
 
 class _Settings(ctypes.Structure):

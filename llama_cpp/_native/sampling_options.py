@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypedDict
 
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from .grammar import Grammar, as_grammar
@@ -13,7 +13,7 @@ _LARGEST_FLOAT = 3.4e38
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """Named as the keywords of `create_completion`; docs/sampling.md says what each does."""
+    """Named as the keywords of `create_completion`; its docstring says what each does."""
 
     temperature: float = 0.8
     top_k: int = 40
@@ -48,7 +48,7 @@ class SamplingOptions:
     reasoning_start_in_prompt: bool = False
 
     def __post_init__(self) -> None:
-        for name, whole in _NUMBERS:
+        for name, whole in NUMBERS:
             object.__setattr__(self, name, _number(name, getattr(self, name), whole))
         for name in ("dry_seq_breakers", "reasoning_end"):
             object.__setattr__(self, name, _strings(name, getattr(self, name)))
@@ -63,7 +63,30 @@ class SamplingOptions:
             raise InvalidArgumentError("reasoning_budget needs a reasoning_end to close the block with")
 
 
-_NUMBERS = [(field.name, field.type is int) for field in fields(SamplingOptions) if field.type in (int, float)]
+class FurtherSampling(TypedDict, total=False):
+    """The options that llama-cpp-python lacks, as keywords. The methods' signatures and the server's fields follow."""
+
+    ignore_eos: bool | None
+    penalty_last_n: int | None
+    min_keep: int | None
+    top_n_sigma: float | None
+    dynatemp_range: float | None
+    dynatemp_exponent: float | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_penalty_last_n: int | None
+    dry_seq_breakers: Sequence[str] | None
+    reasoning_budget: int | None
+    reasoning_start: str | None
+    reasoning_end: str | Sequence[str] | None
+    reasoning_budget_message: str | None
+    reasoning_start_in_prompt: bool | None
+
+
+NUMBERS = [(field.name, field.type is int) for field in fields(SamplingOptions) if field.type in (int, float)]
 
 
 def _number(name: str, value: Any, whole: bool) -> float:

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from .._api.pool import map_in_order
+from .._call import Call
 from .._errors import ContextLengthError, InvalidArgumentError, MediaError
+from .._pool import map_in_order
 from ..llama import Llama
 from . import _model
 from ._terminal import Parser, report
@@ -85,17 +86,16 @@ def _caption(llm: Llama, names: list[str], total: int, arguments: Namespace, out
     from tqdm import tqdm
 
     writing = threading.Lock()
-    scope = llm._engine.begin_call()
 
-    def caption(name: str) -> bool:
+    def caption(name: str, call: Call) -> bool:
         message = _model.user_message(arguments.prompt, [str(arguments.folder / name)])
         try:
-            reply = _model.ask(llm, [message], arguments, stream=False)
+            reply = _model.ask(llm, [message], arguments, stream=False, call=call)
         except (MediaError, ContextLengthError) as error:
             with writing, tqdm.external_write_mode():
                 report(f"{name}: {error}")
             return False
-        scope.raise_if_cancelled()  # an aborted reply is only the start of a caption
+        call.raise_if_cancelled()  # an aborted reply is only the start of a caption
         # ASCII escapes keep control characters and names that are not UTF-8 out of the file, and read back exactly.
         record = json.dumps({"file": name, "caption": (reply["choices"][0]["message"]["content"] or "").strip()})
         with writing, tqdm.external_write_mode(out):
@@ -104,4 +104,6 @@ def _caption(llm: Llama, names: list[str], total: int, arguments: Namespace, out
         return True
 
     with tqdm(total=total, initial=total - len(names), unit="picture", disable=None) as bar:
-        return map_in_order(caption, names, scope, llm.n_parallel, on_result=bar.update).count(False)
+        return map_in_order(caption, names, llm._engine.watch(Call()), llm.n_parallel, on_result=bar.update).count(
+            False
+        )

@@ -5,8 +5,11 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
+from .._call import Call
+from .._compat.detour import call_method
 from .._errors import InvalidArgumentError, ModelLoadError
 from .._hub import ModelFiles, resolve
+from .._hub.selection import is_projector
 from .._native import log
 from .._native.system import projector_inputs
 from ..llama import Llama
@@ -60,7 +63,7 @@ def find(arguments: Namespace) -> ModelFiles:
         return resolve(model, arguments.filename, mmproj_filename=mmproj, quantize=arguments.quantize)
     except ModelLoadError as error:
         # The wording is llama-cpp-python's, and names no way out.
-        if arguments.filename is None and str(error).startswith(f"Multiple files found in {model} matching *.gguf\n"):
+        if arguments.filename is None and not all(map(is_projector, error.candidates)):
             raise ModelLoadError(f"{error}. Choose one with --filename.") from None
         raise
 
@@ -91,7 +94,8 @@ def user_message(text: str, pictures: list[str]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
-def ask(llm: Llama, messages: list[Any], arguments: Namespace, *, stream: bool) -> Any:
+def ask(llm: Llama, messages: list[Any], arguments: Namespace, *, stream: bool, call: Call | None = None) -> Any:
     system: list[Any] = [{"role": "system", "content": arguments.system}] if arguments.system else []
     chosen = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "seed")}
-    return llm.create_chat_completion(system + messages, stream=stream, literal_special_tokens=True, **chosen)
+    chosen |= {"stream": stream, "literal_special_tokens": True}
+    return call_method(llm, "create_chat_completion", call, system + messages, **chosen)

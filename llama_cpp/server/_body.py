@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import Request
 
-from .._api.embedding import _as_batch
+from .._core.embedding import as_batch
 from .._limits import limits
 from . import types
 from ._failures import HUNG_UP, Failure
@@ -54,7 +54,7 @@ def _check_answer_size(body: BaseModel, settings: ServerSettings) -> None:
     """A small body can ask for an answer that fills the memory."""
     if isinstance(body, (types.CreateEmbeddingRequest, types.RerankRequest)):
         field = "documents" if isinstance(body, types.RerankRequest) else "input"
-        if len(_as_batch(getattr(body, field))) > settings.max_inputs:
+        if len(as_batch(getattr(body, field))) > settings.max_inputs:
             raise Failure(400, f"{field} has more than the server's max_inputs of {settings.max_inputs}.", param=field)
     elif isinstance(body, types._Generation):
         field = "logprobs" if isinstance(body, types.CreateCompletionRequest) else "top_logprobs"

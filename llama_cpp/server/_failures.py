@@ -1,6 +1,5 @@
 """Errors as clients see them: OpenAI's shape, and nothing about this machine."""
 
-import re
 import traceback
 from collections.abc import Mapping
 from typing import Any
@@ -65,8 +64,8 @@ def as_failure(error: Exception) -> Failure:
         return error
     if isinstance(error, errors.ContextLengthError):
         # Clients look for OpenAI's words as well as for its code.
-        window = re.search(r"context window of (\d+)", str(error))
-        message = f"This model's maximum context length is {f'{window[1]} tokens' if window else 'reached'}. {error}"
+        limit = f"{error.n_ctx} tokens" if error.n_ctx else "reached"
+        message = f"This model's maximum context length is {limit}. {error}"
         return Failure(400, message, "context_length_exceeded", param="messages")
     if isinstance(error, errors.InvalidArgumentError):
         return Failure(400, str(error), next((code for kind, code in _CODES if isinstance(error, kind)), None))

@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 
 from .. import llama_chat_format as formats
 from .. import llama_multimodal as multimodal
-from .._chat.multimodal.handler import MultimodalHandler
+from .._compat.chat import handler_of
+from .._compat.multimodal.handler import MultimodalHandler
 from .._errors import InvalidArgumentError
 from .._native.log import logger
 from ..llama import Llama
@@ -69,8 +70,7 @@ def _equip(llama: Llama, settings: ModelSettings) -> None:
     """A wrong projector or format fails here, and not on some client's request."""
     if isinstance(llama.chat_handler, MultimodalHandler):
         llama.chat_handler._init_mtmd_context(llama)
-    elif llama.chat_handler is None and llama.chat_format and llama.chat_format not in llama._chat_handlers:
-        formats.get_chat_completion_handler(llama.chat_format)
+    handler_of(llama)
     if settings.cache:
         kind = LlamaDiskCache if settings.cache_type == "disk" else LlamaRAMCache
         llama.set_cache(kind(capacity_bytes=settings.cache_size))

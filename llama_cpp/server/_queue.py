@@ -100,7 +100,7 @@ class ModelQueue:
         except Exception as error:
             log_failure(f"The model {name!a} cannot be loaded", error)
             tickets = [ticket for ticket in self._waiting if ticket.name == name]
-            if isinstance(error, ModelLoadError) and "does not exist" in str(error):
+            if isinstance(error, ModelLoadError) and error.missing_path:
                 self._turn_away(tickets, 400, "A file of this model does not exist.", "model_not_found")
             else:
                 self._turn_away(tickets, 503, "This model cannot be loaded. The server's log says why.", "load_failed")

@@ -9,12 +9,10 @@ from typing import Any
 
 import anyio
 from starlette.responses import Response
-from starlette.types import Receive, Send
-from starlette.types import Scope as Connection
+from starlette.types import Receive, Scope, Send
 
-from .._api.threads import AsyncStream, in_thread
-from .._engine.scope import Scope
-from .._media.access import MediaAccess
+from .._call import Call, MediaAccess
+from .._threads import AsyncStream, Threads
 from ._failures import as_failure
 from ._json import JsonResponse, encode
 from ._metrics import Metrics
@@ -22,7 +20,7 @@ from ._queue import Loaded, ModelQueue
 from .settings import ServerSettings
 
 Json = dict[str, Any]
-Work = Callable[[Loaded], Json | Generator[Json, None, None]]
+Work = Callable[[Loaded, Call], Json | Generator[Json, None, None]]
 
 _PING_SECONDS = 15.0
 _STREAM_HEADERS = [
@@ -38,11 +36,11 @@ class Service:
     def __init__(self, settings: ServerSettings, queue: ModelQueue, metrics: Metrics) -> None:
         self.settings, self.queue, self.metrics = settings, queue, metrics
         self.media = MediaAccess(settings.media_root and settings.media_root.absolute(), tuple(settings.media_hosts))
-        self.streams: set[Scope] = set()
+        self.streams: set[Call] = set()
 
     def interrupt_streams(self) -> None:
-        for scope in self.streams:
-            scope.cancel()
+        for call in self.streams:
+            call.cancel()
 
 
 class Reply(Response):
@@ -51,11 +49,11 @@ class Reply(Response):
     def __init__(self, service: Service, model: str | None, work: Work, *, usage_chunk: bool = False) -> None:
         super().__init__()
         self._service, self._model, self._work, self._usage_chunk = service, model, work, usage_chunk
-        self._scope = Scope()
+        self._call = Call(service.media)
         self._streaming = False
         self._ending = b"data: [DONE]\n\n"
 
-    async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
+    async def __call__(self, connection: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(self._answer(send))
         tasks = [answer, asyncio.create_task(_hang_up(receive)), asyncio.create_task(self._ping_until_stall(send))]
         try:
@@ -76,9 +74,9 @@ class Reply(Response):
         joined = time.perf_counter()
         try:
             async with self._service.queue.turn(self._model) as loaded:
-                # The thread keeps the policy for good: the choices of a stream read their media as they start.
-                with self._service.media.applied():
-                    result = await in_thread(partial(self._run, loaded), self._scope)
+                loaded.llama._media_access = self._service.media
+                # The queue bounds the threads already.
+                result = await Threads(1).run(partial(self._run, loaded), self._call)
                 if isinstance(result, Response):
                     return result
                 async with result:
@@ -89,8 +87,8 @@ class Reply(Response):
             self._ending = _event(as_failure(error).body())
         return None
 
-    async def _stream(self, events: AsyncStream, send: Send, joined: float) -> None:
-        self._service.streams.add(self._scope)
+    async def _stream(self, events: AsyncStream[bytes], send: Send, joined: float) -> None:
+        self._service.streams.add(self._call)
         try:
             async for event in events:
                 if not self._streaming:
@@ -99,7 +97,7 @@ class Reply(Response):
                     self._streaming = True
                 await send({"type": "http.response.body", "body": event, "more_body": True})
         finally:
-            self._service.streams.discard(self._scope)
+            self._service.streams.discard(self._call)
 
     async def _ping_until_stall(self, send: Send) -> None:
         """A send waits while the client does not read, and such a client must not keep its turn for ever."""
@@ -114,7 +112,7 @@ class Reply(Response):
                         await send({"type": "http.response.body", "body": ping, "more_body": True})
 
     def _run(self, loaded: Loaded) -> Response | Iterator[bytes]:
-        result = self._work(loaded)
+        result = self._work(loaded, self._call)
         if not isinstance(result, dict):
             return self._events(loaded.name, result)
         self._count(loaded.name, result)
@@ -133,7 +131,7 @@ class Reply(Response):
                     yield _event(chunk)
             except GeneratorExit:
                 # A cancelled completion ends at once, and its last chunk says what it has used.
-                for chunk in chunks if self._scope.cancelled else ():
+                for chunk in chunks if self._call.cancelled else ():
                     self._count(model, chunk)
                 raise
 

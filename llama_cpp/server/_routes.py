@@ -13,7 +13,6 @@ from . import types
 from ._body import read_body
 from ._json import JsonResponse
 from ._metrics import CONTENT_TYPE
-from ._queue import Loaded
 from ._reply import Reply, Service
 
 _OPENAI, _EXTRAS = "OpenAI V1", "Extras"
@@ -21,7 +20,7 @@ _OPENAI, _EXTRAS = "OpenAI V1", "Extras"
 
 def add_routes(app: FastAPI, service: Service) -> None:
     def post(
-        path: str, kind: type[types._Request], do: Callable[[Any, Loaded], Any], model: str | None = None, **docs: Any
+        path: str, kind: type[types._Request], do: Callable[..., Any], model: str | None = None, **docs: Any
     ) -> None:
         async def endpoint(request: Request) -> Response:
             body = await read_body(request, kind, service.settings)

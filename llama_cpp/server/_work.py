@@ -1,17 +1,18 @@
 """What each route asks of the model. These functions block, and run in the request's thread."""
 
 import base64
-from collections.abc import Callable
 from typing import Any
 
 from .. import llama_cpp as raw
-from .._api.embedding import _as_batch, _unit_length, best_first
+from .._call import Call
+from .._compat.detour import call_method
+from .._core.backend import Task
+from .._core.embedding import as_batch, best_first, unit_length
+from .._core.options import RANDOM_SEED, is_random
 from .._engine.callbacks import LogitsProcessorList, MinTokensLogitsProcessor
-from .._engine.embeddings import check_embeds, check_reranks
-from .._engine.engine import Engine
-from .._engine.options import RANDOM_SEED, is_random
 from .._errors import ClosedError, EngineError
 from .._native.context import Floats
+from .._wire.openai import embedding_response
 from ..llama_grammar import LlamaGrammar
 from . import types
 from ._failures import Failure
@@ -23,14 +24,14 @@ _NOT_FOR_LLAMA = {"best_of", "logit_bias_type", "min_tokens", "user"}
 _UNPOOLED_AT_ONCE = 16
 
 
-def complete(body: types.CreateCompletionRequest, loaded: Loaded) -> Any:
-    prompt, *more = _as_batch(body.prompt) or [""]
+def complete(body: types.CreateCompletionRequest, loaded: Loaded, call: Call) -> Any:
+    prompt, *more = as_batch(body.prompt) or [""]
     if more:
         raise Failure(400, "A request takes one prompt. Send several requests; they are batched.", param="prompt")
-    return loaded.llama.create_completion(**_keywords(body, loaded) | {"prompt": prompt})
+    return call_method(loaded.llama, "create_completion", call, **_keywords(body, loaded) | {"prompt": prompt})
 
 
-def chat(body: types.CreateChatCompletionRequest, loaded: Loaded) -> Any:
+def chat(body: types.CreateChatCompletionRequest, loaded: Loaded, call: Call) -> Any:
     keywords = _keywords(body, loaded)
     keywords["reasoning_format"] = body.reasoning_format or loaded.settings.reasoning_format
     keywords["top_logprobs"] = body.top_logprobs or 0
@@ -39,12 +40,12 @@ def chat(body: types.CreateChatCompletionRequest, loaded: Loaded) -> Any:
     if body.reasoning_effort:
         variables = body.chat_template_kwargs or {}
         keywords["chat_template_kwargs"] = {"reasoning_effort": body.reasoning_effort, **variables}
-    return loaded.llama.create_chat_completion(**keywords)
+    return call_method(loaded.llama, "create_chat_completion", call, **keywords)
 
 
 def _keywords(body: types.CreateCompletionRequest | types.CreateChatCompletionRequest, loaded: Loaded) -> Json:
     llama = loaded.llama
-    _require(Engine.check_generates, loaded, "This model cannot generate text.")
+    _require("generate", loaded, "This model cannot generate text.")
     keywords = body.model_dump(exclude=_NOT_FOR_LLAMA) | {"model": _shown_name(body.model, loaded)}
     # The metrics need the counts, whether or not the client gets them.
     keywords["stream_options"] = {"include_usage": True} if body.stream else None
@@ -58,57 +59,59 @@ def _keywords(body: types.CreateCompletionRequest | types.CreateChatCompletionRe
             for token in llama.tokenize(text.encode(), add_bos=False, special=True)
         }
     if body.min_tokens:
-        bans = (MinTokensLogitsProcessor(body.min_tokens, token) for token in llama._engine.model.end_tokens)
+        bans = (MinTokensLogitsProcessor(body.min_tokens, token) for token in llama._backend.model.end_tokens)
         keywords["logits_processor"] = LogitsProcessorList(bans)
     return keywords
 
 
-def embed(body: types.CreateEmbeddingRequest, loaded: Loaded) -> Json:
+def embed(body: types.CreateEmbeddingRequest, loaded: Loaded, call: Call) -> Json:
     llama = loaded.llama
-    _require(check_embeds, loaded, "This model gives no embeddings. Load one that does, with embedding set to true.")
+    _require("embed", loaded, "This model gives no embeddings. Load one that does, with embedding set to true.")
     if llama.pooling_type() == raw.LLAMA_POOLING_TYPE_RANK:
         raise Failure(400, "This model is a reranker. Use /v1/rerank.", "model_not_supported", param="model")
     if body.dimensions and body.dimensions > llama.n_embd_out():
         raise Failure(400, f"This model's vectors have only {llama.n_embd_out()} dimensions.", param="dimensions")
-    inputs, vectors, n_tokens = _as_batch(body.input), [], 0
+    inputs, vectors, n_tokens = as_batch(body.input), [], 0
     step = _UNPOOLED_AT_ONCE if llama.pooling_type() == raw.LLAMA_POOLING_TYPE_NONE else len(inputs) + 1
     for start in range(0, len(inputs), step):
-        arrays, count = llama.embed(inputs[start : start + step], return_count=True, as_numpy=True)
+        arrays, count = call_method(
+            llama, "embed", call, inputs[start : start + step], return_count=True, as_numpy=True
+        )
         vectors += [_as_asked(array, body) for array in arrays]
         n_tokens += count
-    return dict(llama._embedding_response(vectors, n_tokens, _shown_name(body.model, loaded)))
+    return dict(embedding_response(vectors, n_tokens, _shown_name(body.model, loaded)))
 
 
 def _as_asked(array: Floats, body: types.CreateEmbeddingRequest) -> Any:
     vector = array.mean(axis=0) if array.ndim > 1 else array
     if body.dimensions:
-        vector = _unit_length(vector[: body.dimensions])
+        vector = unit_length(vector[: body.dimensions])
     if body.encoding_format == "base64":
         return base64.b64encode(vector.astype("<f4").tobytes()).decode()
     return vector.tolist()
 
 
-def rerank(body: types.RerankRequest, loaded: Loaded) -> Json:
+def rerank(body: types.RerankRequest, loaded: Loaded, call: Call) -> Json:
     advice = "This model cannot rerank. Load a reranker, with embedding set to true and pooling_type to 4."
-    _require(check_reranks, loaded, advice)
-    scores, n_tokens = loaded.llama._relevance(body.query, body.documents)
-    results = best_first(scores, body.top_n)
+    _require("rerank", loaded, advice)
+    scores, n_tokens = loaded.llama._relevance(body.query, body.documents, call)
+    results: list[Any] = best_first(scores, body.top_n)
     if body.return_documents:
         results = [result | {"document": {"text": body.documents[result["index"]]}} for result in results]
     usage = {"prompt_tokens": n_tokens, "total_tokens": n_tokens}
     return {"object": "list", "model": _shown_name(body.model, loaded), "results": results, "usage": usage}
 
 
-def tokenize(body: types.TokenizeInputRequest, loaded: Loaded) -> Json:
+def tokenize(body: types.TokenizeInputRequest, loaded: Loaded, call: Call) -> Json:
     return {"tokens": loaded.llama.tokenize(body.input.encode(), special=True)}
 
 
-def count_tokens(body: types.TokenizeInputRequest, loaded: Loaded) -> Json:
-    return {"count": len(tokenize(body, loaded)["tokens"])}
+def count_tokens(body: types.TokenizeInputRequest, loaded: Loaded, call: Call) -> Json:
+    return {"count": len(tokenize(body, loaded, call)["tokens"])}
 
 
-def detokenize(body: types.DetokenizeInputRequest, loaded: Loaded) -> Json:
-    tokens = loaded.llama._engine.model.checked_tokens(body.tokens).tolist()
+def detokenize(body: types.DetokenizeInputRequest, loaded: Loaded, call: Call) -> Json:
+    tokens = loaded.llama._backend.model.checked_tokens(body.tokens).tolist()
     return {"text": loaded.llama.detokenize(tokens).decode(errors="replace")}
 
 
@@ -116,10 +119,10 @@ def _shown_name(requested: str | None, loaded: Loaded) -> str:
     return loaded.name if requested is None else requested
 
 
-def _require(check: Callable[[Engine], None], loaded: Loaded, advice: str) -> None:
+def _require(task: Task, loaded: Loaded, advice: str) -> None:
     """A model of the wrong kind is the request's fault; any later `EngineError` is the server's."""
     try:
-        check(loaded.llama._engine)
+        loaded.llama._backend.check_can(task)
     except ClosedError:
         raise
     except EngineError:

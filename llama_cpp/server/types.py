@@ -1,8 +1,10 @@
 """The bodies of requests. `model_dump()` gives the keywords of `Llama`, beside llama-cpp-python's own few fields."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, create_model, field_validator, model_validator
+
+from .._native.sampling_options import FurtherSampling
 
 __all__ = [
     "CreateChatCompletionRequest",
@@ -41,7 +43,11 @@ class _Request(BaseModel):
         return {name: value for name, value in body.items() if value is not None or name == "max_tokens"}
 
 
-class _Generation(_Request):
+_FIELDS: dict[str, Any] = {name: (kind, None) for name, kind in get_type_hints(FurtherSampling).items()}
+_FurtherSampling = create_model("_FurtherSampling", **_FIELDS)
+
+
+class _Generation(_Request, _FurtherSampling):  # type: ignore[misc, valid-type]
     stream: bool = False
     stream_options: _Object | None = None
     """With include_usage, a last chunk has the token counts."""
@@ -72,24 +78,8 @@ class _Generation(_Request):
     mirostat_mode: int = Field(default=0, ge=0, le=2)
     mirostat_tau: float = Field(default=5.0, ge=0, le=10)
     mirostat_eta: float = Field(default=0.1, ge=0.001, le=1)
-    ignore_eos: bool | None = None
-    penalty_last_n: int | None = None
-    min_keep: int | None = None
-    top_n_sigma: float | None = None
-    dynatemp_range: float | None = None
-    dynatemp_exponent: float | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: int | None = None
-    dry_penalty_last_n: int | None = None
     dry_seq_breakers: _List[str] | None = None
-    reasoning_budget: int | None = None
-    reasoning_start: str | None = None
     reasoning_end: str | _List[str] | None = None
-    reasoning_budget_message: str | None = None
-    reasoning_start_in_prompt: bool | None = None
     lora: str | _List[str] | dict[str, float] | None = None
     """The adapter of lora_path is called default; an empty list turns it off."""
 

@@ -7,14 +7,16 @@ import pytest
 
 from llama_cpp import LlamaError, LlamaGrammar, llama_chat_format
 from llama_cpp._chat.templates.formats import FORMATS
-from llama_cpp._chat.tools.parsed import ParsedReply, Reader
+from llama_cpp._chat.tools.parsed import ParsedReply
+from llama_cpp._chat.turn import Turn
+from llama_cpp._core.events import Done, Start, Text
+from llama_cpp._core.reply import read_reply
 from llama_cpp.llama_chat_format import ChatFormatterResponse, Jinja2ChatFormatter
 from tests.chat.support import (
     QUESTION,
     TOOLS,
     WEATHER,
     completion_arguments,
-    gathered,
     load,
     named,
     prompt_of,
@@ -297,11 +299,11 @@ def test_reasoning_under_a_template_that_knows_none():
 def test_a_long_stream_is_parsed_in_linear_time():
     def bytes_parsed(length):
         sizes = []
-        reader = Reader(lambda text, tokens, final: sizes.append(len(text)) or ParsedReply(text), False, lambda: None)
-        pieces = [("abcd", None)] * (length // 4) + [("", "stop")]
-        choices = ({"text": text, "logprobs": None, "finish_reason": ending} for text, ending in pieces)
-        chunks = ({"id": "", "created": 0, "model": "", "choices": [choice]} for choice in choices)
-        assert len(gathered(reader.chunks(chunks))["message"]["content"]) == length
+        turn = Turn("", options={"stream": True}, parse=lambda text, *_: sizes.append(len(text)) or ParsedReply(text))
+        completion = (event for event in [Start(""), *[Text("abcd")] * (length // 4), Done("stop", None)])
+        pieces = [event.text for event in read_reply(turn, completion) if isinstance(event, Text)]
+        assert len(pieces) > 500
+        assert len("".join(pieces)) == length
         return sum(sizes)
 
     assert bytes_parsed(200_000) < 15 * bytes_parsed(20_000)

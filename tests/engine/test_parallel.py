@@ -57,7 +57,8 @@ def test_a_running_stream_flows_during_another_long_prompt():
     stream = complete(llm, "abc", 100, stream=True)
     next(stream)
     batches = batch_sizes(llm)
-    complete(llm, letters(1023, 1), 1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(complete, llm, letters(1023, 1), 1).result()
     assert batches == [[1, 256]] * 4
 
 

@@ -2,17 +2,17 @@
 
 import numpy as np
 
+from llama_cpp._call import Call
 from llama_cpp._engine.adapters import Adapters
-from llama_cpp._engine.prompt import MediaSpan, Prompt
-from llama_cpp._engine.request import Request
+from llama_cpp._engine.prompt import MediaSpan
+from llama_cpp._engine.request import Policy, Reading, Request
 from llama_cpp._engine.scheduler import PATIENCE_SECONDS, Scheduler
-from llama_cpp._engine.scope import Scope
 from llama_cpp._engine.sequence import Sequence
 
 
 def submit(scheduler, tokens, spans=(), adapters=""):
-    request = Request(Prompt(tokens), list(spans), 1024, Adapters(adapters), Scope())
-    request.wanted, request.paused_at = True, 0.0
+    request = Request(np.array(tokens), list(spans), 1024, Adapters(adapters), Call(), Policy())
+    request.reader.state, request.reader.paused_at = Reading.STANDING_BY, 0.0
     scheduler.waiting.append(request)
     return request
 
@@ -62,9 +62,9 @@ def test_a_paused_request_of_another_thread_keeps_its_sequence_for_a_moment():
     scheduler = scheduler_of(1)
     paused = submit(scheduler, [1])
     admit(scheduler, paused)
-    paused.wanted, newcomer = False, submit(scheduler, [2])
+    paused.reader.state, newcomer = Reading.PAUSED, submit(scheduler, [2])
     assert scheduler.next_placement(newcomer, 0.0).sequence is paused.sequence
-    newcomer.thread += 1
+    newcomer.reader.thread += 1
     assert scheduler.next_placement(newcomer, PATIENCE_SECONDS / 2) is None
     assert scheduler.next_placement(newcomer, PATIENCE_SECONDS * 2).sequence is paused.sequence
 

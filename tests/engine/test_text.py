@@ -10,7 +10,7 @@ def run(chunks, stops, per_token):
     stream, pieces = TextStream(stops, per_token=per_token), []
     for token, data in enumerate(chunks):
         pieces += stream.push(token, data)
-        if stream.stopped:
+        if stream.matched:
             break
     return pieces + stream.flush()
 

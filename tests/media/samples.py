@@ -7,7 +7,14 @@ import wave
 import numpy as np
 from PIL import Image
 
+from llama_cpp._call import Call
+from llama_cpp._media.sources import read_source
+
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+
+
+def read(source, call=None):
+    return read_source(source, call or Call())
 
 
 def noise(seed=0, size=(64, 64)):

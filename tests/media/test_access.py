@@ -5,10 +5,11 @@ from urllib.parse import quote
 import pytest
 
 from llama_cpp import MediaFetchError
-from llama_cpp._media.access import MediaAccess, is_public
-from llama_cpp._media.sources import read_source
+from llama_cpp._call import Call, MediaAccess
+from llama_cpp._media.access import allows, is_public
 
 from .loopback import serving
+from .samples import read
 
 # Only ever given to pure functions.
 PUBLIC = "8.8.8.8 172.32.0.1 100.128.0.1 2606:4700::1111 ::ffff:8.8.8.8 64:ff9b::8.8.8.8"
@@ -32,30 +33,34 @@ def test_the_address_rule():
     ],
 )
 def test_hosts_allow_names_addresses_and_networks(entry, allowed):
-    assert MediaAccess(None, (entry,)).allows("store.invalid", "10.1.2.3") is allowed
+    assert allows(MediaAccess(None, (entry,)), "store.invalid", "10.1.2.3") is allowed
+
+
+def served(root=None, *hosts):
+    return Call(MediaAccess(root, hosts))
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"])
 def test_a_private_address_is_refused_under_any_name(server, host):
-    with MediaAccess(None, ()).applied(), pytest.raises(MediaFetchError, match="no public address"):
-        read_source(f"http://{host}:{server.server_port}/file/a")
+    with pytest.raises(MediaFetchError, match="no public address"):
+        read(f"http://{host}:{server.server_port}/file/a", served())
     assert server.requests == []
-    assert read_source(f"{server.url}/file/a") == b"content"
+    assert read(f"{server.url}/file/a") == b"content"
 
 
 def test_each_redirect_is_checked(server):
-    named = f"http://localhost:{server.server_port}"
-    with serving() as other, MediaAccess(None, ("localhost",)).applied():
-        assert read_source(f"{named}/redirect//file/a") == b"content"
+    named, call = f"http://localhost:{server.server_port}", served(None, "localhost")
+    with serving() as other:
+        assert read(f"{named}/redirect//file/a", call) == b"content"
         with pytest.raises(MediaFetchError, match="no public address"):
-            read_source(f"{named}/redirect/{quote(other.url)}/file/a")
+            read(f"{named}/redirect/{quote(other.url)}/file/a", call)
     assert other.requests == []
 
 
 def test_no_proxy_hides_the_address(server, monkeypatch):
-    with serving() as proxy, MediaAccess(None, ("127.0.0.1",)).applied():
+    with serving() as proxy:
         monkeypatch.setenv("http_proxy", proxy.url)
-        assert read_source(f"{server.url}/file/a") == b"content"
+        assert read(f"{server.url}/file/a", served(None, "127.0.0.1")) == b"content"
     assert proxy.requests == []
 
 
@@ -67,39 +72,35 @@ def root(tmp_path):
     return tmp_path / "root"
 
 
-def refusal(source):
+def refusal(source, root=None):
     with pytest.raises(MediaFetchError) as caught:
-        read_source(source)
+        read(source, served(root))
     return "".join(traceback.format_exception(caught.value, limit=0))
 
 
 def test_without_a_root_no_file_is_read(root):
-    with MediaAccess(None, ()).applied():
-        assert "not allowed" in refusal(root / "inside")
-        assert "not allowed" in refusal((root / "inside").as_uri())
-        assert read_source("data:;base64,YQ==") == b"a"
+    assert "not allowed" in refusal(root / "inside")
+    assert "not allowed" in refusal((root / "inside").as_uri())
+    assert read("data:;base64,YQ==", served()) == b"a"
 
 
 def test_only_files_under_the_root_are_read(root):
     outside = root.parent / "outside"
-    with MediaAccess(root, ()).applied():
-        assert {read_source(s) for s in ("inside", root / "inside", (root / "inside").as_uri())} == {b"root/inside"}
-        sources = [outside, outside.as_uri(), "../outside", "../absent", "../root-sibling/outside"]
-        (message,) = {refusal(source) for source in [*sources, root.as_uri() + "/%2e%2e/outside"]}
-        assert "outside the media root" in message
-        assert root.parent.name not in message + refusal("absent")
+    assert {read(s, served(root)) for s in ("inside", root / "inside", (root / "inside").as_uri())} == {b"root/inside"}
+    sources = [outside, outside.as_uri(), "../outside", "../absent", "../root-sibling/outside"]
+    (message,) = {refusal(source, root) for source in [*sources, root.as_uri() + "/%2e%2e/outside"]}
+    assert "outside the media root" in message
+    assert root.parent.name not in message + refusal("absent", root)
 
 
 def test_bare_base64_is_not_resolved_as_a_path(root):
-    with MediaAccess(root, ()).applied():
-        assert "data:image/png;base64," in refusal("/9j/4AAQ" * 1000)
+    assert "data:image/png;base64," in refusal("/9j/4AAQ" * 1000, root)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="symlinks need a privilege")
 def test_symlinks_are_resolved(root):
     for name, target in {"in": "inside", "out": "../outside", "up": "..", "loop": "loop", "../alias": "root"}.items():
         (root / name).symlink_to(target)
-    with MediaAccess(root.parent / "alias", ()).applied():
-        assert read_source("in") == b"root/inside"
-        for source in ("out", "up/outside", "loop/../out"):
-            assert "outside the media root" in refusal(source)
+    assert read("in", served(root.parent / "alias")) == b"root/inside"
+    for source in ("out", "up/outside", "loop/../out"):
+        assert "outside the media root" in refusal(source, root.parent / "alias")

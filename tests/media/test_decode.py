@@ -6,7 +6,7 @@ import pytest
 from PIL import UnidentifiedImageError
 
 from llama_cpp import ClosedError, MediaError, MediaFetchError, MediaLimitError
-from llama_cpp._media.access import MediaAccess
+from llama_cpp._call import Call, MediaAccess
 from tests.support import models
 from tests.support.process import run_python
 
@@ -82,10 +82,10 @@ def test_another_thread_ends_a_stalled_request(server, limits, count, ending):
 
 def test_the_policy_reaches_the_pool(server, tmp_path):
     (tmp_path / "secret.png").write_bytes(encoded(noise()))
-    with load() as llm, MediaAccess(None, ()).applied():
+    with load() as llm:
         for source in (tmp_path / "secret.png", f"{server.url}/file/a"):
             with pytest.raises(MediaFetchError, match=r"Image 2 of 2 .* (not allowed|no public)") as caught:
-                chat(llm, user(part(noise()), part(source)))
+                chat(llm, user(part(noise()), part(source)), _call=Call(MediaAccess()))
             assert "secret" not in str(caught.value)
     assert server.requests == []
 

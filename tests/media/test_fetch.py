@@ -10,20 +10,20 @@ import psutil
 import pytest
 
 from llama_cpp import CancelledError, MediaFetchError, MediaLimitError
-from llama_cpp._engine.scope import Scope
-from llama_cpp._media.sources import read_source
+from llama_cpp._call import Call
 
 from .loopback import serving
+from .samples import read
 
 pytestmark = pytest.mark.timeout(30)
 
 
 def test_a_download_and_its_redirects(server):
     server.files["ä b"] = b"other"
-    assert read_source(f"{server.url}/file/a") == b"content"
-    assert read_source(f"{server.url}/file/ä b") == b"other"
-    assert read_source(f"{server.url}/redirect//file/a") == b"content"
-    assert read_source(f"{server.url}/wordy_redirect//file/a") == b"content"
+    assert read(f"{server.url}/file/a") == b"content"
+    assert read(f"{server.url}/file/ä b") == b"other"
+    assert read(f"{server.url}/redirect//file/a") == b"content"
+    assert read(f"{server.url}/wordy_redirect//file/a") == b"content"
 
 
 @pytest.mark.parametrize(
@@ -32,52 +32,52 @@ def test_a_download_and_its_redirects(server):
 )
 def test_a_server_that_fails(server, path, message):
     with pytest.raises(MediaFetchError, match=message):
-        read_source(f"{server.url}/{path}")
+        read(f"{server.url}/{path}")
 
 
 @pytest.mark.parametrize("url", ["http://", "http://[", "http://127.0.0.1:port/"])
 @pytest.mark.usefixtures("server")
 def test_a_malformed_url(url):
     with pytest.raises(MediaFetchError, match="failed"):
-        read_source(url)
+        read(url)
 
 
 def test_a_redirect_leads_to_no_other_scheme(server, tmp_path):
     (tmp_path / "a").write_bytes(b"private")
     for target, message in (((tmp_path / "a").as_uri(), "302"), (server.url.replace("http", "ftp"), "unknown url")):
         with pytest.raises(MediaFetchError, match=message):
-            read_source(f"{server.url}/redirect/{quote(target)}")
+            read(f"{server.url}/redirect/{quote(target)}")
 
 
 @pytest.mark.parametrize("path", ["silent", "slow_head", "slow_body", "redirect//slow_body"])
 def test_one_deadline_covers_every_way_to_stall(server, limits, path):
     limits.fetch_seconds = 0.2
     with pytest.raises(MediaFetchError, match="fetch_seconds"):
-        read_source(f"{server.url}/{path}")
+        read(f"{server.url}/{path}")
 
 
 @pytest.mark.usefixtures("server")
 def test_the_deadline_covers_the_tls_handshake(limits):
     limits.fetch_seconds = 0.3
     with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(MediaFetchError, match="fetch_seconds"):
-        read_source(f"https://127.0.0.1:{mute.getsockname()[1]}/")
+        read(f"https://127.0.0.1:{mute.getsockname()[1]}/")
 
 
 @pytest.mark.parametrize("path", ["endless", "announces/2000001"])
 def test_too_long_a_body(server, limits, path):
     limits.media_bytes = 2_000_000
     with pytest.raises(MediaLimitError, match="media_bytes"):
-        read_source(f"{server.url}/{path}")
+        read(f"{server.url}/{path}")
 
 
 def test_cancelling_ends_a_stalled_download(server):
-    scope = Scope()
-    canceller = threading.Thread(target=lambda: server.reached.wait(20) and scope.cancel())
+    call = Call()
+    canceller = threading.Thread(target=lambda: server.reached.wait(20) and call.cancel())
     canceller.start()
-    with scope.entered(), pytest.raises(CancelledError):
-        read_source(f"{server.url}/silent")
+    with pytest.raises(CancelledError):
+        read(f"{server.url}/silent", call)
     canceller.join()
-    assert not scope.on_cancel
+    assert not call.on_cancel
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
@@ -89,25 +89,25 @@ def test_https_checks_the_certificate(tmp_path, monkeypatch):
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     with serving(tls) as secure:
         with pytest.raises(MediaFetchError, match="CERTIFICATE_VERIFY_FAILED"):
-            read_source(f"{secure.url}/file/a")
+            read(f"{secure.url}/file/a")
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
-        assert read_source(f"{secure.url}/file/a") == b"content"
+        assert read(f"{secure.url}/file/a") == b"content"
 
 
 def test_the_proxy_of_the_environment_is_used(server, monkeypatch):
     with serving() as proxy:
         monkeypatch.setenv("http_proxy", proxy.url)
         with pytest.raises(MediaFetchError, match="404"):
-            read_source(f"{server.url}/file/a")
+            read(f"{server.url}/file/a")
     assert (proxy.requests, server.requests) == ([f"{server.url}/file/a"], [])
 
 
 def test_a_download_leaves_no_socket_thread_or_cycle(server):
-    read_source(f"{server.url}/file/a")
+    read(f"{server.url}/file/a")
     gc.collect()
-    read_source(f"{server.url}/redirect//file/a")
+    read(f"{server.url}/redirect//file/a")
     assert gc.collect() == 0
     with pytest.raises(MediaFetchError):
-        read_source(f"{server.url}/missing")
+        read(f"{server.url}/missing")
     assert not [c for c in psutil.Process().net_connections() if c.raddr and c.raddr.port == server.server_port]
     assert not [thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)]

@@ -8,7 +8,9 @@ from urllib.parse import quote, quote_from_bytes
 import pytest
 
 from llama_cpp import MediaError, MediaFetchError, MediaLimitError
-from llama_cpp._media.sources import describe, read_source
+from llama_cpp._media.sources import describe
+
+from .samples import read
 
 SPELLINGS = {
     "plain": lambda data: base64.b64encode(data).decode(),
@@ -26,12 +28,12 @@ SPELLINGS = {
 def test_base64_in_every_spelling(spelling, header):
     for size in (0, 1, 2, 3, 200, 201, 202):
         data = random.Random(size).randbytes(size)
-        assert read_source(header + SPELLINGS[spelling](data)) == data
+        assert read(header + SPELLINGS[spelling](data)) == data
 
 
 def test_a_data_uri_without_base64():
     data = bytes(range(256))
-    assert read_source("data:image/png," + quote_from_bytes(data)) == data
+    assert read("data:image/png," + quote_from_bytes(data)) == data
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ def test_a_data_uri_without_base64():
 )
 def test_a_broken_data_uri(uri):
     with pytest.raises(MediaError, match="base64"):
-        read_source(uri)
+        read(uri)
 
 
 def test_a_file_by_every_name(tmp_path, monkeypatch):
@@ -47,11 +49,11 @@ def test_a_file_by_every_name(tmp_path, monkeypatch):
     path.write_bytes(b"content")
     monkeypatch.chdir(tmp_path)
     for source in (path, str(path), path.name, path.as_uri(), path.as_uri().replace("//", "//localhost", 1)):
-        assert read_source(source) == b"content"
+        assert read(source) == b"content"
 
 
 def test_buffers():
-    assert [read_source(kind(b"ab")) for kind in (bytes, bytearray, memoryview)] == [b"ab"] * 3
+    assert [read(kind(b"ab")) for kind in (bytes, bytearray, memoryview)] == [b"ab"] * 3
 
 
 @pytest.mark.parametrize(
@@ -69,13 +71,13 @@ def test_buffers():
 )
 def test_an_unreadable_source_is_both_errors_of_the_reference(source, message):
     with pytest.raises(URLError, match=message) as caught:
-        read_source(source)
+        read(source)
     assert isinstance(caught.value, ValueError)
 
 
 def test_a_source_of_another_type():
     with pytest.raises(MediaError, match="not int"):
-        read_source(0)
+        read(0)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs named pipes and terminals")
@@ -86,7 +88,7 @@ def test_pipes_devices_and_folders_are_refused_without_waiting(tmp_path):
     try:
         for path in (tmp_path / "pipe", os.ttyname(ends[1]), tmp_path):
             with pytest.raises(MediaFetchError, match="not a regular file"):
-                read_source(path)
+                read(path)
     finally:
         for end in ends:
             os.close(end)
@@ -101,14 +103,14 @@ def test_every_kind_of_source_obeys_the_size_limit(tmp_path, limits):
         "data:," + "%00" * 100,
     ):
         limits.media_bytes = 100
-        assert read_source(source) == bytes(100)
+        assert read(source) == bytes(100)
         limits.media_bytes = 99
         with pytest.raises(MediaLimitError, match="media_bytes = 99"):
-            read_source(source)
+            read(source)
 
 
 def test_descriptions_are_short_and_keep_secrets():
-    assert describe("https://me:secret@host.invalid/a.png?key=secret") == "'https://host.invalid/a.png'"
-    assert describe("data:image/png;base64,AAAA") == "a data URI"
-    assert describe("a\nb.png") == r"'a\nb.png'"
-    assert len(describe("x" * 10_000)) < 210
+    assert describe("https://me:secret@host.invalid/a.png?key=secret", None) == "'https://host.invalid/a.png'"
+    assert describe("data:image/png;base64,AAAA", None) == "a data URI"
+    assert describe("a\nb.png", None) == r"'a\nb.png'"
+    assert len(describe("x" * 10_000, None)) < 210

@@ -1,1 +1,1 @@
-"""The multimodal chat handler, and the classes that are presets of it."""
+"""From the media parts of messages to the bitmaps of a prompt."""

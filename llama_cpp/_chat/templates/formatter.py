@@ -1,20 +1,13 @@
 """Chat formatters: what turns messages into the text of a prompt."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ..._engine.callbacks import StoppingCriteriaList
 from ..._errors import ArgumentTypeError
 from ..messages import MEDIA_MARKER, Message, checked_messages, is_text, parts_of, text_of
 from . import jinja
-
-if TYPE_CHECKING:
-    import jinja2
-
-    from ..handler import LlamaChatCompletionHandler
 
 
 @dataclass
@@ -58,19 +51,10 @@ def fit_content(source: str, messages: Sequence[Any]) -> list[Message]:
     return fitted
 
 
-class _GenerationTag:
-    """A class attribute that imports jinja2 only when it is read."""
-
-    def __get__(self, instance: object, owner: type | None = None) -> type[jinja2.ext.Extension]:
-        return jinja.generation_tag()
-
-
-class Jinja2ChatFormatter(ChatFormatter):
+class TemplateFormatter(ChatFormatter):
     """Renders a Hugging Face chat template, which is compiled at its first use."""
 
-    IgnoreGenerationTags = _GenerationTag()
     strftime_now = staticmethod(jinja.strftime_now)
-    tojson = staticmethod(jinja.tojson)
 
     def __init__(
         self,
@@ -87,6 +71,11 @@ class Jinja2ChatFormatter(ChatFormatter):
         self.bos_token = bos_token
         self.add_generation_prompt = add_generation_prompt
         self.stop_token_ids = None if stop_token_ids is None else set(stop_token_ids)
+
+    @property
+    def _renders_its_own_way(self) -> bool:
+        """Whether llama.cpp would give another prompt if it rendered `template` in this formatter's place."""
+        return False
 
     def __call__(
         self,
@@ -113,8 +102,3 @@ class Jinja2ChatFormatter(ChatFormatter):
         ids = self.stop_token_ids
         criteria = None if ids is None else StoppingCriteriaList([StopAtTokens(ids)])
         return ChatFormatterResponse(prompt, [self.eos_token] if self.eos_token else [], criteria, added_special=True)
-
-    def to_chat_handler(self) -> LlamaChatCompletionHandler:
-        from ..handler import chat_formatter_to_chat_completion_handler  # which imports this module
-
-        return chat_formatter_to_chat_completion_handler(self)

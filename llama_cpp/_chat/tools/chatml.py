@@ -1,19 +1,15 @@
 """The format "chatml-function-calling": ChatML whose assistant begins with `message:` or `functions.NAME:`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..._native.model import Model
 from ..messages import RESULT_ROLES, calls_of, text_of
 from ..request import ChatRequest
 from ..templates.formatter import ChatFormatterResponse
 from ..turn import Turn
 from .dialect import Dialect
 from .generic import complete_turn, formatted, turn_from
-
-if TYPE_CHECKING:
-    from ...llama import Llama
 
 _DIALECT = Dialect("functions.", ":\n", opener="message:\n")
 _EXAMPLE = _DIALECT.write("<function_name>", '{ "arg1": "value1", "arg2": "value2" }')
@@ -36,7 +32,7 @@ def _instructions(request: ChatRequest) -> str:
     return f"\n\nYou have access to the following functions:\n{listing}{_RULES}"
 
 
-def plan(llama: Llama, request: ChatRequest) -> Turn:
+def plan(model: Model, request: ChatRequest) -> Turn:
     instructions = _instructions(request) if request.callable else ""
 
     def render(messages: list[Any], **kwargs: Any) -> ChatFormatterResponse:
@@ -54,10 +50,10 @@ def plan(llama: Llama, request: ChatRequest) -> Turn:
         cue = "<|im_start|>assistant\n" if kwargs.get("add_generation_prompt", True) else ""
         return ChatFormatterResponse("".join(turns) + cue, "<|im_end|>")
 
-    turn = turn_from(llama, formatted(render, request), request)
+    turn = turn_from(model, formatted(render, request), request)
     if request.forced:
         turn.prompt += _DIALECT.write(request.forced, "")
     elif request.prefill:
         request = replace(request, choice="none")  # the message has begun, and no call can follow one
     turn.legacy = True
-    return complete_turn(llama, turn, request, _DIALECT)
+    return complete_turn(model, turn, request, _DIALECT)

@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..._engine.text import before_stop
 from ..._native.grammar import Grammar
 from ..request import ChatRequest, arguments_gbnf, gbnf_of
 from . import gbnf
-from .parsed import ParsedCall, ParsedReply, Parser, before_marker
+from .parsed import ParsedCall, ParsedReply, Parser
 from .thinking import Thinking
 
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)|[][{}]', re.DOTALL)
@@ -73,7 +74,7 @@ class Dialect:
                 calls.append(ParsedCall(found[1], text[found.end() : position].strip()))
             if final and not calls:
                 return ParsedReply(text[start:])
-            return ParsedReply(before_marker(text[start:], self.switch) if words else "", calls=calls)
+            return ParsedReply(before_stop(text[start:], [self.switch]) if words else "", calls=calls)
 
         return parse
 

@@ -1,12 +1,11 @@
 """The formats of MeetKai's Functionary models, which read their tools as TypeScript."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._errors import ChatTemplateError, InvalidArgumentError
+from ..._native.model import Model
 from ..messages import Message, calls_of, text_of
 from ..request import ChatRequest
 from ..templates.formats import VICUNA_SYSTEM
@@ -15,9 +14,6 @@ from ..turn import Turn, tokens_among
 from .dialect import Dialect
 from .generic import complete_turn, turn_from
 from .parsed import ParsedCall, ParsedReply
-
-if TYPE_CHECKING:
-    from ...llama import Llama
 
 _SYSTEM = f"{VICUNA_SYSTEM} The assistant calls functions with appropriate input when necessary"
 _V1_CALL = "<|START_OF_FUNCTION_CALL|>"
@@ -93,25 +89,25 @@ def _first_version_turn(message: Message) -> str:
     return words + "".join(f"assistant to={named or call['id']}:\n{call['arguments']}</s>\n" for call in calls)
 
 
-def _turn(llama: Llama, request: ChatRequest, prompt: str, stop: list[str], dialect: Dialect) -> Turn:
+def _turn(model: Model, request: ChatRequest, prompt: str, stop: list[str], dialect: Dialect) -> Turn:
     name = request.forced
     prompt += dialect.write(name, "") if name else "" if request.callable else dialect.opener
-    turn = complete_turn(llama, turn_from(llama, ChatFormatterResponse(prompt, stop), request), request, dialect)
+    turn = complete_turn(model, turn_from(model, ChatFormatterResponse(prompt, stop), request), request, dialect)
     if name:
         turn.parse = lambda text, _tokens, _final: ParsedReply(calls=[ParsedCall(name, text.strip())])
     elif not turn.parse and dialect is not _FIRST:
         turn.parse = lambda text, _tokens, _final: ParsedReply(text.lstrip())
-    turn.visible_tokens |= tokens_among(llama, *stop)
+    turn.visible_tokens |= tokens_among(model, *stop)
     return turn
 
 
-def plan_first_version(llama: Llama, request: ChatRequest) -> Turn:
+def plan_first_version(model: Model, request: ChatRequest) -> Turn:
     # Tools are listed twice and plain functions once: the prompt that programs have been getting.
     copies = bool(request.tool_keywords["tools"] is not None) + (
         request.tool_keywords["tools"] is not None or request.tool_keywords["functions"] is not None
     )
     messages = _conversation([_namespace(request.functions, "  ") + "\n"] * copies, request)
-    turn = _turn(llama, request, "".join(map(_first_version_turn, messages)) + "assistant", ["user:", "</s>"], _FIRST)
+    turn = _turn(model, request, "".join(map(_first_version_turn, messages)) + "assistant", ["user:", "</s>"], _FIRST)
     if parse := turn.parse:
         # This format finds a result's function by the id of its call.
         def parse_with_ids(text: str, tokens: Sequence[int], final: bool) -> ParsedReply:
@@ -122,8 +118,8 @@ def plan_first_version(llama: Llama, request: ChatRequest) -> Turn:
     return turn
 
 
-def plan_v1_or_v2(llama: Llama, request: ChatRequest) -> Turn:
-    tokenizer: Any = getattr(llama.tokenizer_, "hf_tokenizer", None)
+def plan_v1_or_v2(tokenizer: Any, model: Model, request: ChatRequest) -> Turn:
+    """`tokenizer` is the model's, from transformers."""
     if tokenizer is None:
         raise MissingTokenizerError(
             "The formats functionary-v1 and functionary-v2 need the model's own tokenizer: "
@@ -136,5 +132,5 @@ def plan_v1_or_v2(llama: Llama, request: ChatRequest) -> Turn:
     prompt = tokenizer.apply_chat_template(messages, tokenize=False)
     if _V1_CALL in tokenizer.get_added_vocab():
         stop = ["<|END_OF_ASSISTANT|>", *([_V1.ending] if request.callable else [])]
-        return _turn(llama, request, f"{prompt}assistant:\n", stop, _V1)
-    return _turn(llama, request, prompt + _V2_CUE, [_V2.ending], _V2)
+        return _turn(model, request, f"{prompt}assistant:\n", stop, _V1)
+    return _turn(model, request, prompt + _V2_CUE, [_V2.ending], _V2)

@@ -1,22 +1,18 @@
 """A turn whose prompt a chat formatter writes, with a generic form of tool calls if it knows none."""
 
-from __future__ import annotations
-
 import secrets
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._errors import ChatTemplateError
 from ..._native.grammar import Grammar
+from ..._native.model import Model
 from ..messages import RESULT_ROLES, Message, calls_of, text_of, to_json, with_text
 from ..request import ChatRequest, arguments_gbnf
 from ..templates.formatter import ChatFormatter, ChatFormatterResponse, StopAtTokens
 from ..turn import Turn, tokens_among
 from .dialect import Dialect
 from .thinking import Thinking
-
-if TYPE_CHECKING:
-    from ...llama import Llama
 
 # The form that most open models have met in training.
 GENERIC = Dialect('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", switch="<tool_call>")
@@ -36,10 +32,10 @@ def formatted(render: ChatFormatter, request: ChatRequest) -> ChatFormatterRespo
     return replace(result, prompt=prompt)
 
 
-def turn_from(llama: Llama, result: ChatFormatterResponse, request: ChatRequest) -> Turn:
+def turn_from(model: Model, result: ChatFormatterResponse, request: ChatRequest) -> Turn:
     """A turn that answers in words, or as `response_format` says."""
     turn = Turn(result.prompt, not result.added_special, result.stop)
-    covered = {llama.token_eos()}  # it ends every completion anyway
+    covered = {model.eos}  # it ends every completion anyway
     criteria = result.stopping_criteria or ()
     turn.criteria = [c for c in criteria if not (isinstance(c, StopAtTokens) and covered >= {*c.ids})]
     if request.schema is not None:
@@ -47,7 +43,7 @@ def turn_from(llama: Llama, result: ChatFormatterResponse, request: ChatRequest)
     return turn
 
 
-def complete_turn(llama: Llama, turn: Turn, request: ChatRequest, dialect: Dialect = GENERIC) -> Turn:
+def complete_turn(model: Model, turn: Turn, request: ChatRequest, dialect: Dialect = GENERIC) -> Turn:
     """Give the turn the grammar and the parser that the request's tools and reasoning options need."""
     thinking = Thinking.of(turn.prompt, request.completion)
     if request.forced:
@@ -59,18 +55,18 @@ def complete_turn(llama: Llama, turn: Turn, request: ChatRequest, dialect: Diale
         turn.options["grammar"] = dialect.grammar(request, thinking if may_think else None)
         turn.parse = thinking.around(dialect.parser(request), split=request.split_reasoning)
         markers = dialect.write("a", "{}"), dialect.opener, dialect.separator or "", dialect.ending
-        turn.visible_tokens = tokens_among(llama, *markers)
+        turn.visible_tokens = tokens_among(model, *markers)
     elif request.schema is not None or request.completion.get("grammar") is not None:
         return turn  # the grammar leaves no room for thinking
     elif request.split_reasoning:
         turn.parse = thinking.around(None, split=True)
     if request.watches_reasoning:
         turn.options.update(thinking.sampler_options())
-        turn.visible_tokens |= tokens_among(llama, thinking.start, *thinking.ends)
+        turn.visible_tokens |= tokens_among(model, thinking.start, *thinking.ends)
     return turn
 
 
-def generic_turn(llama: Llama, render: ChatFormatter, request: ChatRequest) -> Turn:
+def generic_turn(model: Model, render: ChatFormatter, request: ChatRequest) -> Turn:
     if request.functions:
         request = replace(request, messages=_calls_as_text(request.messages))
     if request.callable and not request.forced:
@@ -80,7 +76,7 @@ def generic_turn(llama: Llama, render: ChatFormatter, request: ChatRequest) -> T
         rule = "Answer in words when no tool is needed." if request.choice == "auto" else "You must call a tool now."
         instructions = f"{describe_tools(request)}\n\nTo call a tool, write:\n{example}\n{rule}"
         request = replace(request, messages=with_instructions(render, request, instructions))
-    return complete_turn(llama, turn_from(llama, formatted(render, request), request), request)
+    return complete_turn(model, turn_from(model, formatted(render, request), request), request)
 
 
 def describe_tools(request: ChatRequest) -> str:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .parsed import ParsedReply, Parser, before_marker, worth_parsing
+from ..._engine.text import before_stop, first_stop
+from .parsed import ParsedReply, Parser, worth_parsing
 
 _TAG = re.compile(r"[<\[].+[>\]]\s*")
 
@@ -24,6 +25,7 @@ class WordStops:
         self._n_prompt: int | None = None
         self._tokens: list[int] = []
         self._text = self._unread = ""
+        self.matched: str | None = None
 
     def __call__(self, ids: Any, _logits: Any) -> bool:
         if self._n_prompt is None:
@@ -41,7 +43,9 @@ class WordStops:
         cut = self._cut(reply, settled=final and not reply.calls)
         if cut or final:
             return cut or reply
-        return ParsedReply(self._certain(reply.content), self._certain(reply.reasoning), reply.calls)
+        return ParsedReply(
+            before_stop(reply.content, self._stops), before_stop(reply.reasoning, self._stops), reply.calls
+        )
 
     def _cut(self, reply: ParsedReply, settled: bool) -> ParsedReply | None:
         """None if there is no stop. White space at the end may be the layout before a call, until that is `settled`."""
@@ -51,7 +55,5 @@ class WordStops:
         return None if words is None else ParsedReply(words, reply.reasoning)
 
     def _before_stop(self, text: str) -> str | None:
-        return min((text.partition(stop)[0] for stop in self._stops if stop in text), key=len, default=None)
-
-    def _certain(self, text: str) -> str:
-        return min((before_marker(text, stop) for stop in self._stops), key=len)
+        at, self.matched = first_stop(text, self._stops) or (0, None)
+        return None if self.matched is None else text[:at]

@@ -7,7 +7,7 @@ from ..._errors import InvalidArgumentError
 from ..._schema.portable import for_converter, for_strict_templates
 from ..messages import MEDIA_MARKER, Message, calls_of, is_text, parts_of, text_of, to_json, utf8
 from ..request import ChatRequest, Schema, parameters_of
-from ..templates.formatter import Jinja2ChatFormatter
+from ..templates.formatter import TemplateFormatter
 from ..templates.jinja import thinks_by_default
 from .parsed import new_call_id
 
@@ -16,7 +16,7 @@ _DEEPEST = 128
 
 
 def template_inputs(
-    formatter: Jinja2ChatFormatter, request: ChatRequest, choice: str, schema: Schema | None, *, strict: bool = False
+    formatter: TemplateFormatter, request: ChatRequest, choice: str, schema: Schema | None, *, strict: bool = False
 ) -> bytes:
     """`strict` spells out the types of the tools' parameters, for a template that fails on them as they are."""
     variables = dict(request.variables)

@@ -1,18 +1,17 @@
 """A turn through llama.cpp's chat code, for templates that know tool calls or thinking."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._errors import ChatTemplateError
 from ..._native.chat import Applied, Template, template_for
 from ..._native.grammar import Grammar
+from ..._native.model import Model
 from ..messages import as_json
 from ..request import ChatRequest, arguments_gbnf, gbnf_of, parameters_of
-from ..templates.formatter import Jinja2ChatFormatter
+from ..templates.formatter import TemplateFormatter
 from ..templates.quirks import repaired_source
 from ..turn import Turn, tokens_among
 from . import gbnf, template_grammar
@@ -21,15 +20,12 @@ from .parsed import ParsedCall, ParsedReply, Parser
 from .template_inputs import template_inputs
 from .thinking import Thinking
 
-if TYPE_CHECKING:
-    from ...llama import Llama
-
 
 def template_syntax_turn(
-    llama: Llama, formatter: Jinja2ChatFormatter, request: ChatRequest, uses_tools: bool
+    model: Model, formatter: TemplateFormatter, request: ChatRequest, uses_tools: bool
 ) -> Turn | None:
     """None if the template has nothing to offer this request."""
-    template = template_for(llama._engine.model, repaired_source(formatter.template), formatter.bos_token)
+    template = template_for(model, repaired_source(formatter.template), formatter.bos_token)
     if template is None:
         return None
     if uses_tools and not template.writes_calls and not (request.callable and template.lists_tools):
@@ -44,7 +40,7 @@ def template_syntax_turn(
 
     with ExitStack() as parsers:
         try:
-            turn = _plan(llama, template, formatter, request, uses_tools, parsers)
+            turn = _plan(model, template, formatter, request, uses_tools, parsers)
         except ChatTemplateError:
             if uses_tools:
                 raise
@@ -55,9 +51,9 @@ def template_syntax_turn(
 
 
 def _plan(
-    llama: Llama,
+    model: Model,
     template: Template,
-    formatter: Jinja2ChatFormatter,
+    formatter: TemplateFormatter,
     request: ChatRequest,
     uses_tools: bool,
     parsers: ExitStack,
@@ -95,7 +91,7 @@ def _plan(
     turn = Turn(applied.prompt, False, [formatter.eos_token] if formatter.eos_token else [])
     if not uses_tools and not request.prefill:
         # Asking for the reasoning apart must not change the prompt.
-        usual = turn_from(llama, formatted(formatter, request), request)
+        usual = turn_from(model, formatted(formatter, request), request)
         turn = usual if usual.prompt.endswith(applied.generation_prompt) else turn
     if not request.callable and not thinks_before_json:
         if schema is not None:
@@ -123,7 +119,7 @@ def _plan(
         turn.parse = parse
     turn.stop = [*(turn.stop or ()), *applied.stops]
     tags = (thinking.start, *thinking.ends) if thinking else ()
-    turn.visible_tokens = tokens_among(llama, *applied.markers, applied.thinking_start, *applied.thinking_ends, *tags)
+    turn.visible_tokens = tokens_among(model, *applied.markers, applied.thinking_start, *applied.thinking_ends, *tags)
     return turn
 
 

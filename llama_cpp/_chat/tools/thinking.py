@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .parsed import ParsedReply, Parser, before_marker
+from ..._engine.text import before_stop
+from .parsed import ParsedReply, Parser
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Thinking:
                 return "", "" if not final and self.start.startswith(inside) else text
             inside = inside[len(self.start) :]
         thoughts, _, answer = min((inside.partition(end) for end in self.ends), key=lambda parts: len(parts[0]))
-        return thoughts if final else min((before_marker(inside, end) for end in self.ends), key=len), answer.lstrip()
+        return thoughts if final else before_stop(inside, self.ends), answer.lstrip()
 
     def left_in_content(self, text: str, reply: ParsedReply) -> ParsedReply:
         """`reply` with its block back in front of the content, as the model wrote it."""

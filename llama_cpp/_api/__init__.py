@@ -1,1 +1,0 @@
-"""The parts of `Llama`, one job each, and its asynchronous twin."""

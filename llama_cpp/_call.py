@@ -1,0 +1,34 @@
+"""What travels with one call of the user, from the public method down to the engine and the media readers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ._errors import CancelledError
+
+
+@dataclass(frozen=True)
+class MediaAccess:
+    """Files only under `root`; http(s) only to public addresses and to `hosts` (names, addresses, networks or "*")."""
+
+    root: Path | None = None
+    hosts: tuple[str, ...] = ()
+
+
+class Call:
+    """A cancel scope, and what media may be read. With `access` None, as in a program's own calls, anything may."""
+
+    def __init__(self, access: MediaAccess | None = None) -> None:
+        self.access = access
+        self.cancelled = False
+        self.on_cancel: set[Callable[[], None]] = set()
+
+    def cancel(self) -> None:
+        """Stop the call's native work. Any thread may call this; it does not wait."""
+        self.cancelled = True
+        for callback in tuple(self.on_cancel):
+            callback()
+
+    def raise_if_cancelled(self) -> None:
+        if self.cancelled:
+            raise CancelledError("The request was cancelled.")

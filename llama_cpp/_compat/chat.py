@@ -1,0 +1,90 @@
+"""A chat on a `Llama`: which handler answers it."""
+
+from collections.abc import Callable, Generator, Mapping
+from typing import Any
+
+from .._call import Call
+from .._chat.templates.formats import guess_chat_format_from_gguf_metadata
+from .._core.events import Done, Start, Usage
+from .._errors import ArgumentTypeError, CancelledError
+from .._native.log import logger
+from .._native.process import dismiss_threads
+from .._wire.openai import closing_if_possible
+from .detour import Detour, is_replaced
+from .handlers import Handler, Jinja2ChatFormatter, as_reply, get_chat_completion_handler
+from .host import Host
+
+_DEFAULT_TEMPLATE = "chat_template.default"
+
+
+def set_up(llama: Host, options: Mapping[str, Any]) -> None:
+    """Give the model a handler for each of its templates, and choose the one that answers."""
+    model, override = llama._backend.model, options["chat_template"]
+    if not isinstance(override, (str, type(None))):
+        raise ArgumentTypeError(f"chat_template must be Jinja text, not {type(override).__name__}.")
+    llama._chat_templates = model.chat_templates | ({_DEFAULT_TEMPLATE: override} if override else {})
+    eos, bos = model.token_text(model.eos), model.token_text(model.bos)
+    llama._chat_handlers = {
+        name: Jinja2ChatFormatter(source, eos, bos, stop_token_ids=[model.eos]).to_chat_handler()
+        for name, source in llama._chat_templates.items()
+    }
+    if options["mmproj_path"] is not None:
+        from .multimodal.gguf import MTMDChatHandler
+
+        if llama.chat_handler is not None:
+            logger.warning("mmproj_path replaces the chat_handler that was passed beside it.")
+        keywords = {name: options[name] for name in ("image_min_tokens", "image_max_tokens") if options[name]}
+        keywords |= {"verbose": llama.verbose, **(options["chat_handler_kwargs"] or {})}
+        llama.chat_handler = MTMDChatHandler(clip_model_path=options["mmproj_path"], **keywords)
+        llama.chat_handler._init_mtmd_context(llama)
+        dismiss_threads()
+    elif llama.chat_format is None and llama.chat_handler is None:
+        guess = None if override else guess_chat_format_from_gguf_metadata(model.metadata)
+        llama.chat_format = (guess or _DEFAULT_TEMPLATE) if _DEFAULT_TEMPLATE in llama._chat_templates else "llama-2"
+
+
+def handler_of(llama: Host) -> Any:
+    name = llama.chat_format or ""
+    return llama.chat_handler or llama._chat_handlers.get(name) or get_chat_completion_handler(name)
+
+
+def answer(llama: Host, keywords: Mapping[str, Any], call: Call) -> Any:
+    """One choice of `create_chat_completion`: the response, or its chunks."""
+    handler, keywords = handler_of(llama), dict(keywords)
+    if not isinstance(given := keywords.pop("chat_template_kwargs", {}), Mapping):
+        raise ArgumentTypeError("chat_template_kwargs must be a dict of template variables.")
+    if variables := {**(llama._options["chat_template_kwargs"] or {}), **given}:
+        keywords["chat_template_kwargs"] = variables
+    if isinstance(keywords["stop"], tuple):
+        keywords["stop"] = list(keywords["stop"])  # handlers add their own with `+`
+    try:
+        if not isinstance(handler, Handler) or is_replaced(handler, "__call__"):
+            return Detour(call).run_lazily_too(handler, llama=llama, **keywords)
+        return as_reply(handler._reply_events(llama, keywords, call), keywords)
+    except CancelledError:
+        llama._backend.engine.check_open()
+        if not call.cancelled:
+            raise
+    # It was aborted while its media was being read.
+    nothing = Start(keywords["model"] or llama.model_path), Done("abort", Usage())
+    return as_reply((event for event in nothing), keywords)
+
+
+def as_openai_objects(create: Callable[[], Any]) -> Any:
+    try:
+        from openai.types.chat import ChatCompletion, ChatCompletionChunk
+    except ImportError:
+        raise ImportError("create_chat_completion_openai_v1 needs `pip install openai`.") from None
+    result = create()
+
+    def as_object(kind: Any, response: dict[str, Any]) -> Any:
+        # OpenAI's types know no "abort", so such a response is built without validation.
+        aborted = any(choice["finish_reason"] == "abort" for choice in response["choices"])
+        return kind.construct(**response) if aborted else kind(**response)
+
+    def chunks() -> Generator[Any, None, None]:
+        with closing_if_possible(result):
+            for chunk in result:
+                yield as_object(ChatCompletionChunk, chunk)
+
+    return as_object(ChatCompletion, result) if isinstance(result, dict) else chunks()

@@ -1,0 +1,54 @@
+"""`n` answers to one request, in one response or one stream."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .._call import Call
+from .._core.options import checked_seed, following_seed, is_random
+from .._native.params import whole_number
+from .._pool import map_in_order
+from .._wire.openai import Chunks, Json, closing_if_possible
+from .host import Host, begin
+
+_MOST_CHOICES = 128
+
+
+def with_choices(
+    llama: Host, answer: Callable[[Host, Mapping[str, Any], Call], Any], keywords: Json, call: Call | None
+) -> Any:
+    """`answer` makes one choice. A stream gives them one after another."""
+    count, call = whole_number("n", keywords.pop("n", 1), 1, _MOST_CHOICES), begin(llama, call)
+    if count == 1:
+        return answer(llama, keywords, call)
+    first = following_seed(llama._seed) if keywords["seed"] is None else checked_seed(keywords["seed"])
+    seeds = [first if is_random(first) else first + index for index in range(count)]
+
+    def choice(seed: int, own: Call) -> Any:
+        return answer(llama, keywords | {"seed": seed}, own)
+
+    if keywords["stream"]:
+        return _joined(choice(seed, call) for seed in seeds)
+    responses = map_in_order(choice, seeds, call, min(count, llama._backend.engine.n_parallel))
+    llama.set_seed(seeds[-1])  # not that of whichever thread began last
+    choices = [response["choices"][0] | {"index": index} for index, response in enumerate(responses)]
+    return responses[0] | {"choices": choices, "usage": _total([response["usage"] for response in responses])}
+
+
+def _joined(streams: Iterable[Iterable[Json]]) -> Chunks:
+    head: Json = {}
+    usages = []
+    for index, stream in enumerate(streams):
+        with closing_if_possible(stream):
+            for chunk in stream:
+                head = head or {key: chunk[key] for key in ("id", "object", "created", "model")}
+                if chunk["choices"]:
+                    yield chunk | head | {"choices": [chunk["choices"][0] | {"index": index}]}
+                else:
+                    usages.append(chunk["usage"])
+    if usages:
+        yield head | {"choices": [], "usage": _total(usages)}
+
+
+def _total(usages: list[Json]) -> Json:
+    generated = sum(usage["completion_tokens"] for usage in usages)
+    return usages[0] | {"completion_tokens": generated, "total_tokens": usages[0]["prompt_tokens"] + generated}

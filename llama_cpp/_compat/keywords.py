@@ -1,0 +1,113 @@
+"""The keywords of the completion methods: their types, the signatures that programs inspect, and their other names."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+from .. import llama_types as types
+from .._engine.callbacks import LogitsProcessor, StoppingCriteria
+from .._errors import ArgumentTypeError
+from .._native.sampling_options import FurtherSampling
+from ..llama_grammar import LlamaGrammar
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+Processors = LogitsProcessor | Sequence[LogitsProcessor] | None
+Criteria = StoppingCriteria | Sequence[StoppingCriteria] | None
+
+
+class Further(FurtherSampling, total=False):
+    """The keywords that llama-cpp-python lacks."""
+
+    n: int | None
+    max_completion_tokens: int | None
+    stream_options: types.StreamOptions | None
+    lora: str | Sequence[str] | Mapping[str, float] | None
+    present_penalty: float | None
+    active_loras: Sequence[Mapping[str, Any]] | None
+
+
+class FurtherChat(Further, total=False):
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_format: Literal["auto", "none"] | None
+    parallel_tool_calls: bool | None
+    assistant_prefill: bool | None
+    add_generation_prompt: bool | None
+    literal_special_tokens: bool | None
+
+
+class _Common(Further, total=False):
+    max_tokens: int | None
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    typical_p: float
+    stop: str | Sequence[str] | None
+    seed: int | None
+    presence_penalty: float
+    frequency_penalty: float
+    repeat_penalty: float
+    tfs_z: float
+    mirostat_mode: int
+    mirostat_tau: float
+    mirostat_eta: float
+    model: str | None
+    logits_processor: Processors
+    grammar: LlamaGrammar | None
+    logit_bias: Mapping[int, float] | None
+
+
+class CompletionKeywords(_Common, total=False):
+    """All but `stream`, on which the overloads differ."""
+
+    suffix: str | None
+    logprobs: int | None
+    echo: bool
+    stopping_criteria: Criteria
+
+
+class ChatKeywords(_Common, FurtherChat, total=False):
+    functions: Sequence[types.ChatCompletionFunction] | None
+    function_call: types.ChatCompletionRequestFunctionCall | None
+    tools: Sequence[types.ChatCompletionTool] | None
+    tool_choice: types.ChatCompletionToolChoiceOption | None
+    response_format: types.ChatCompletionRequestResponseFormat | type | None
+    logprobs: bool | None
+    top_logprobs: int | None
+
+
+def public_signature(further: type | None = None) -> Callable[[_Method], _Method]:
+    """Programs filter their keywords by `inspect.signature`. Show them each of `further`, and not `_call`."""
+
+    def decorate(method: Any) -> Any:
+        signature, keyword = inspect.signature(method), inspect.Parameter.KEYWORD_ONLY
+        kept = [
+            p for p in signature.parameters.values() if p.name != "_call" and not (further and p.kind is p.VAR_KEYWORD)
+        ]
+        types = further.__annotations__ if further else {}
+        named = [inspect.Parameter(name, keyword, default=None, annotation=kind) for name, kind in types.items()]
+        method.__signature__ = signature.replace(parameters=kept + named)
+        return method
+
+    return decorate
+
+
+def with_further(further: type, given: Mapping[str, Any], /, **keywords: Any) -> dict[str, Any]:
+    """All keywords, each under its one name. Handlers know only llama-cpp-python's, so ours go along only when set."""
+    if unknown := given.keys() - further.__annotations__.keys():
+        raise ArgumentTypeError(f"The completion got an unexpected keyword argument {min(unknown)!r}.")
+    keywords |= {name: value for name, value in given.items() if value is not None}
+    if not isinstance(keywords.get("stream_options") or {}, Mapping):
+        raise ArgumentTypeError('stream_options must be a dict such as {"include_usage": True}.')
+    for alias, name in (("max_completion_tokens", "max_tokens"), ("present_penalty", "presence_penalty")):
+        keywords[name] = keywords.pop(alias, keywords[name])
+    if (active := keywords.pop("active_loras", None)) is not None:
+        try:
+            keywords["lora"] = {entry["name"]: entry.get("scale", 1.0) for entry in active}
+        except (AttributeError, KeyError, TypeError):
+            raise ArgumentTypeError('active_loras must be a list of {"name": ..., "scale": ...}.') from None
+    return keywords
+
+
+def wants_usage(keywords: Mapping[str, Any]) -> bool:
+    return bool((keywords.get("stream_options") or {}).get("include_usage"))

@@ -1,0 +1,1 @@
+"""The multimodal chat handler, and the classes that are presets of it."""

@@ -1,0 +1,1 @@
+"""What the package does, in its own terms: options in, events out, over a `Backend`."""

@@ -1,0 +1,105 @@
+"""One text completion, from its prompt to its events. A plain result is the joined stream."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from .._call import Call
+from .._engine.logprobs import TokenScore
+from .._engine.prompt import Prompt
+from .._engine.text import Piece, TextStream
+from .._errors import InvalidArgumentError
+from .._native.log import logger
+from .._native.model import Model
+from .backend import Generates, Generation, Tokenizer
+from .detokenizer import Detokenizer, LogprobWriter
+from .events import Done, Event, Events, Logprobs, Start, Text, TokenLogprob, Usage
+from .options import CompletionOptions
+
+
+def complete(
+    backend: Generates,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    options: CompletionOptions,
+    call: Call,
+    on_finish: Callable[[list[int]], None],
+) -> Events:
+    """`on_finish` gets the generated tokens of a completion that was not aborted, before its last events go out."""
+    started, model, scoring = time.perf_counter(), backend.model, options.logprobs is not None
+    if options.echo and prompt.media:
+        raise InvalidArgumentError("echo cannot repeat a prompt that holds media.")
+    room = backend.capacity - len(prompt.ids)
+    max_tokens = min(options.max_tokens or room, room)
+    generation = Generation(
+        prompt,
+        options.sampling,
+        max_tokens,
+        lora=options.lora,
+        logit_bias=options.logit_bias,
+        n_top_logprobs=options.logprobs,
+        scores_prompt=options.echo and scoring,
+        can_wait=not options.stream and set(options.stop) <= {model.token_text(model.eos)},
+        logits_processor=options.logits_processor,
+        stopping_criteria=options.stopping_criteria,
+        draft_model=options.draft_model,
+    )
+    detokenizer = Detokenizer(model, tokenizer, prompt.ids, options.visible_tokens)
+    writer = LogprobWriter(tokenizer, 0 if options.echo else len(prompt.ids if prompt.text is None else prompt.text))
+    text = TextStream(options.stop, per_token=scoring)
+    generated: list[int] = []
+    entries: list[TokenLogprob] = []  # of the tokens that `text` still holds
+    ready: list[Event] = [Start(options.model)]
+
+    def release(pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if scoring:
+                ready.append(Logprobs(entries[: len(piece.tokens)]))
+                del entries[: len(piece.tokens)]
+            ready.append(Text(*piece))
+
+    # The request ends before the last events go out, so that a reader who stops at them holds nothing.
+    with closing(backend.run(generation, call)) as steps:
+        step = next(steps)
+        if options.echo:
+            ready += (
+                [Logprobs(_prompt_entries(model, tokenizer, prompt, step.prompt_scores, writer))] if scoring else []
+            )
+            ready.append(
+                Text(tokenizer.detokenize(prompt.ids).decode(errors="ignore") if prompt.text is None else prompt.text)
+            )
+        while step.token is not None and step.token not in model.end_tokens:
+            generated.append(step.token)
+            data = detokenizer.push(step.token)
+            if scoring:
+                entries.append(writer.add(data, step.score))
+            release(text.push(step.token, data))
+            if text.matched or len(generated) >= max_tokens:
+                reason = "stop" if text.matched else "length"
+                break
+            if options.stream:
+                yield from ready
+                ready.clear()
+            step = next(steps)
+        else:
+            reason = step.finish or "stop"
+
+    usage, seconds = Usage(len(prompt.ids), len(generated), step.cached_tokens), time.perf_counter() - started
+    logger.info("%d prompt tokens and %d generated (%d cached) in %.3f s", *usage, seconds)
+    if reason != "abort":
+        on_finish(generated)
+    release(text.flush())
+    yield from ready
+    if scoring and not options.stream:
+        yield Logprobs(entries)  # a whole reply also lists the tokens of its stop string
+    yield Done(reason, usage, text.matched, seconds)
+
+
+def _prompt_entries(
+    model: Model, tokenizer: Tokenizer, prompt: Prompt, scores: Sequence[TokenScore] | None, writer: LogprobWriter
+) -> list[TokenLogprob]:
+    detokenizer, entries = Detokenizer(model, tokenizer), list[TokenLogprob]()
+    for token, score in zip(prompt.ids, [None, *(scores or ())], strict=False):
+        if token != model.bos:
+            entries.append(writer.add(detokenizer.push(token), score if entries else None))
+    return entries

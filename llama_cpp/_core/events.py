@@ -1,0 +1,68 @@
+"""What a completion or a chat reply is made of: one `Start`, the text as it comes, and one `Done`."""
+
+import time
+import uuid
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """It comes with the first token, so that a request that cannot run raises before it."""
+
+    model: str
+    id: str = field(default_factory=lambda: f"cmpl-{uuid.uuid4()}")
+    created: int = field(default_factory=lambda: int(time.time()))
+    # The request offered its tools as `functions`, or named one, and expects the first call in that older form too.
+    function_call: bool = False
+    # The whole reply is the arguments of the tool that the request named.
+    only_arguments: bool = False
+
+
+class Text(NamedTuple):
+    text: str
+    tokens: Sequence[int] = ()
+
+
+class Reasoning(NamedTuple):
+    text: str
+
+
+class ToolCall(NamedTuple):
+    """More of the arguments of the reply's call number `number`. Only its first event has the name and the id."""
+
+    number: int
+    arguments: str
+    name: str = ""
+    id: str = ""
+
+
+class TokenLogprob(NamedTuple):
+    token: str
+    offset: int
+    logprob: float | None
+    top: dict[str, float] | None
+
+
+class Logprobs(NamedTuple):
+    """Of the tokens behind the event that follows."""
+
+    entries: Sequence[TokenLogprob]
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class Done(NamedTuple):
+    reason: str  # "stop", "length", "tool_calls" or "abort"
+    usage: Usage | None  # None if a program's own hook made the reply, and gave none
+    stop: str | None = None  # the stop string that ended it
+    seconds: float = 0.0
+
+
+Event = Start | Text | Reasoning | ToolCall | Logprobs | Done
+Events = Generator[Event, None, None]

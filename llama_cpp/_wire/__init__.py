@@ -1,0 +1,1 @@
+"""Events to and from the dictionaries of other programs' protocols."""

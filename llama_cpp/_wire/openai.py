@@ -1,0 +1,167 @@
+"""Events as the dictionaries of OpenAI's completion, chat and embedding APIs."""
+
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import Any
+
+from .._core.events import Done, Events, Logprobs, Reasoning, Start, Text, TokenLogprob, ToolCall, Usage
+from ..llama_types import CreateEmbeddingResponse
+
+Json = dict[str, Any]
+Chunks = Generator[Json, None, None]
+# None where no logprobs were asked for.
+_Entries = list[TokenLogprob] | None
+
+
+def closing_if_possible(chunks: Any) -> AbstractContextManager[Any]:
+    """For a stream that a program's own code has made."""
+    return closing(chunks) if hasattr(chunks, "close") else nullcontext()
+
+
+def completion_response(events: Events) -> Json:
+    start, texts, entries, done = _gather(events)
+    choice = _text_choice("".join([text.text for text in texts]), entries, done.reason)
+    return _head(start, "text_completion") | {"choices": [choice]} | _usage(done)
+
+
+def completion_chunks(events: Events, include_usage: bool) -> Chunks:
+    entries: _Entries = None
+    with closing(events):
+        for event in events:
+            match event:
+                case Start():
+                    head = _head(event, "text_completion")
+                case Logprobs():
+                    entries = list(event.entries)
+                case Text():
+                    yield head | {"choices": [_text_choice(event.text, entries, None)]}
+                case Done():
+                    yield head | {"choices": [_text_choice("", None, event.reason)]}
+                    if include_usage:
+                        yield head | {"choices": []} | _usage(event)
+
+
+def completion_events(responses: Iterable[Json]) -> Events:
+    """The other way: from the chunks, or the one response, that a program's own code has made."""
+    reason = usage = None
+    with closing_if_possible(responses):
+        for number, response in enumerate(responses):
+            if number == 0:
+                yield Start(response["model"], response["id"], response["created"])
+            for choice in response["choices"][:1]:
+                if logprobs := choice.get("logprobs"):
+                    rows = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=False)
+                    yield Logprobs([TokenLogprob(token, 0, logprob, top) for token, logprob, top in rows])
+                reason = choice["finish_reason"]
+                if choice["text"] or not reason:
+                    yield Text(choice["text"])
+            if counts := response.get("usage"):
+                cached = (counts.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+                usage = Usage(counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0), cached)
+    yield Done(reason or "stop", usage)
+
+
+def chat_response(events: Events) -> Json:
+    start, parts, entries, done = _gather(events)
+    calls: dict[int, Json] = {}
+    for part in parts:
+        if isinstance(part, ToolCall) and part.name:
+            calls[part.number] = _call(start, part)
+        elif isinstance(part, ToolCall):
+            calls[part.number]["function"]["arguments"] += part.arguments
+    content = "".join([part.text for part in parts if isinstance(part, Text)])
+    message: Json = {"role": "assistant", "content": content or (None if calls else "")}
+    if reasoning := "".join([part.text for part in parts if isinstance(part, Reasoning)]):
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = list(calls.values())
+        message |= {"function_call": dict(calls[0]["function"])} if start.function_call else {}
+    choice = {"index": 0, "message": message, "logprobs": _chat_logprobs(entries), "finish_reason": done.reason}
+    return _head(start, "chat.completion") | {"choices": [choice]} | _usage(done)
+
+
+def chat_chunks(events: Events, include_usage: bool) -> Chunks:
+    entries: _Entries = None
+    with closing(events):
+        for event in events:
+            delta: Json = {}
+            match event:
+                case Start():
+                    start, head, delta = event, _head(event, "chat.completion.chunk"), {"role": "assistant"}
+                    # llama-cpp-python gives a named tool's deltas every key.
+                    blank = dict.fromkeys(("role", "content", "function_call", "tool_calls") * event.only_arguments)
+                case Logprobs():
+                    entries = [*(entries or ()), *event.entries]
+                    continue
+                case Text():
+                    delta = {"content": event.text}
+                case Reasoning():
+                    delta = {"reasoning_content": event.text}
+                case ToolCall():
+                    number, call = event.number, _call(start, event)
+                    delta = {"tool_calls": [{"index": number, **call}]}
+                    delta |= {"function_call": dict(call["function"])} if start.function_call and not number else {}
+            reason = event.reason if isinstance(event, Done) else None
+            choice = {"index": 0, "delta": blank | delta, "logprobs": _chat_logprobs(entries), "finish_reason": reason}
+            entries = None
+            yield head | {"choices": [choice]}
+            if include_usage and isinstance(event, Done) and event.usage:
+                yield head | {"choices": []} | _usage(event)
+
+
+def embedding_response(vectors: Sequence[Any], n_tokens: int, model: str) -> CreateEmbeddingResponse:
+    return {
+        "object": "list",
+        "data": [{"object": "embedding", "embedding": vector, "index": i} for i, vector in enumerate(vectors)],
+        "model": model,
+        "usage": {"prompt_tokens": n_tokens, "total_tokens": n_tokens},
+    }
+
+
+def _gather(events: Events) -> tuple[Start, list[Any], _Entries, Done]:
+    everything: list[Any] = list(events)
+    start, *parts, done = everything
+    scored = [part for part in parts if isinstance(part, Logprobs)]
+    entries = [entry for part in scored for entry in part.entries] if scored else None
+    return start, [part for part in parts if not isinstance(part, Logprobs)], entries, done
+
+
+def _head(start: Start, kind: str) -> Json:
+    prefix = "" if kind == "text_completion" else "chat"
+    return {"id": prefix + start.id, "object": kind, "created": start.created, "model": start.model}
+
+
+def _usage(done: Done) -> Json:
+    if not done.usage:
+        return {}
+    n_prompt, n_generated, n_cached = done.usage
+    counts = {"prompt_tokens": n_prompt, "completion_tokens": n_generated, "total_tokens": n_prompt + n_generated}
+    return {"usage": {**counts, "prompt_tokens_details": {"cached_tokens": n_cached}}}
+
+
+def _text_choice(text: str, entries: _Entries, reason: str | None) -> Json:
+    keys = ("tokens", "text_offset", "token_logprobs", "top_logprobs")  # in the order of a TokenLogprob
+    logprobs = None if entries is None else {key: [entry[i] for entry in entries] for i, key in enumerate(keys)}
+    return {"text": text, "index": 0, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _call(start: Start, event: ToolCall) -> Json:
+    if not event.name:
+        return {"function": {"arguments": event.arguments}}
+    function = {"name": event.name, "arguments": event.arguments}
+    return {"id": event.id or f"call__0_{event.name}_{start.id}", "type": "function", "function": function}
+
+
+def _chat_logprobs(entries: _Entries) -> Json | None:
+    if entries is None:
+        return None
+    content = [
+        {
+            "token": token,
+            "bytes": None,
+            "logprob": logprob,
+            "top_logprobs": [{"token": text, "logprob": value, "bytes": None} for text, value in (top or {}).items()],
+        }
+        for token, _, logprob, top in entries
+    ]
+    return {"content": content, "refusal": None}
