@@ -128,7 +128,7 @@ class Request:
         return self.reader.state is not Reading.PAUSED and not self.served
 
     @property
-    def wants_more(self) -> bool:
+    def active(self) -> bool:
         return not self.ended and len(self.output) < max(self.policy.lookahead, self.reader.state is not Reading.PAUSED)
 
     @property
@@ -137,11 +137,6 @@ class Request:
         if not (sequence := self.sequence):
             return False
         return bool(sequence.ahead) if sequence.n < self.n else sequence.logits is not None
-
-    @property
-    def active(self) -> bool:
-        """Whether steps are moving it on. A pick that the main thread left to a paused reader is not."""
-        return self.wants_more and (self.reader.state is not Reading.PAUSED or not self.can_pick)
 
     @property
     def tokens_left(self) -> int | None:

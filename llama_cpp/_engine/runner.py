@@ -126,7 +126,7 @@ class Runner:
 
     def _settle(self, request: Request, caller: Request) -> None:
         """Pick tokens for as long as their logits are at hand."""
-        while request.wants_more and self._may_pick(request, caller) and (sequence := request.sequence):
+        while request.active and self._may_pick(request, caller) and (sequence := request.sequence):
             if sequence.ahead and sequence.n < request.n:
                 token, logits = sequence.ahead.popleft()
                 if token != request.ids[sequence.n]:

@@ -41,14 +41,19 @@ class Scheduler:
 
     def next_placement(self, caller: Request, now: float) -> Placement | None:
         """The next waiting request that can start. Its sequence may first have to be taken from a paused one."""
+        # The main thread picks only for its own call, so a paused request gets no further than its next logits.
+        stalls = caller.reader.is_main_thread
+        moving = [
+            other for other in self.running if other.awaited or (other.active and not (stalls and other.can_pick))
+        ]
         for request in tuple(self.waiting):
-            if not request.active or self._prefix_is_coming(request):
+            if not (request.awaited if stalls else request.active) or self._prefix_is_coming(request):
                 continue
             # Alone, a request runs on its reader's thread only, and so do its callbacks.
             if len(self.sequences) == 1 and request is not caller:
                 return None
-            sequence = self._sequence_for(request, now)
-            if sequence is None or not self._has_room(request):
+            sequence = self._sequence_for(request, moving, now)
+            if sequence is None or not self._has_room(request, moving):
                 return None
             return Placement(request, sequence, self._donor(request, sequence))
         return None
@@ -95,7 +100,7 @@ class Scheduler:
         if len(self.running) < 2:
             return None
         self._crowded = True
-        return min(reversed(self.running), key=lambda request: request.active).sequence
+        return min(reversed(self.running), key=lambda request: request.active and not request.can_pick).sequence
 
     def in_the_way(self, target: Sequence, n_cells: int) -> Sequence | None:
         """An idle sequence to empty, if `target` might otherwise not find that many cells."""
@@ -113,7 +118,7 @@ class Scheduler:
         if request in self.running:
             self.running.remove(request)
 
-    def _sequence_for(self, request: Request, now: float) -> Sequence | None:
+    def _sequence_for(self, request: Request, moving: list[Request], now: float) -> Sequence | None:
         # Sequence 0 would have to compute the rows of `scores` that another sequence did not keep.
         lacks_scores = request.swapped and request.swapped.scores is not None and not len(request.swapped.scores)
         allowed = self.sequences[:1] if request.policy.continues else self.sequences[bool(lacks_scores) :]
@@ -125,21 +130,20 @@ class Scheduler:
             return min(idle, key=lambda sequence: (sequence.n > 0, sequence.last_used))
         for sequence in allowed:
             holder = self.holders[sequence]
-            if not holder.active and (
+            if holder not in moving and (
                 holder.reader.thread == request.reader.thread or now - holder.reader.paused_at > PATIENCE_SECONDS
             ):
                 return sequence
         return None
 
-    def _has_room(self, request: Request) -> bool:
+    def _has_room(self, request: Request, moving: list[Request]) -> bool:
         """A guess that counts shared cells once. When it errs, `victim` makes room."""
-        active = [other for other in self.running if other.active]
-        if not active:
+        if not moving:
             return True
         if self._crowded:
             return False
-        first = active[0].ids[: active[0].n]
-        others = (*active[1:], request)
+        first = moving[0].ids[: moving[0].n]
+        others = (*moving[1:], request)
         shared = sum(common_prefix(first, other.ids[: other.n]) for other in others) if self._shares_cells else 0
         return len(first) + sum(other.n for other in others) - shared < self._n_ctx
 
