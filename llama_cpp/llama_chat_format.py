@@ -15,6 +15,7 @@ from ._chat.templates.formats import (
 from ._chat.templates.formatter import (
     ChatFormatter as ChatFormatter,
     ChatFormatterResponse as ChatFormatterResponse,
+    StopAtTokens,  # noqa: F401  old pickles look for it here
 )
 from ._compat.handlers import (
     LlamaChatCompletionHandler as LlamaChatCompletionHandler,

@@ -142,3 +142,24 @@ def test_cancelled_tasks_leave_nothing(stream):
     assert bytes_kept_each(lambda count: loop.run_until_complete(cancel_each(count))) <= 16
     assert requests_alive() == before
     loop.close()
+
+
+@pytest.mark.parametrize("n_parallel", [1, 3])
+def test_abort_ends_a_batch_whose_input_is_endless(n_parallel):
+    llm = load(n_parallel=n_parallel)
+
+    def prompts():
+        for index in range(1000):
+            yield "abc"
+            if index == 10:
+                llm.abort()
+        pytest.fail("The input was read on.")
+
+    results = llm.create_completions(prompts(), max_tokens=4)
+    assert (len(results), finish(results[0]), finish(results[-1])) == (12, "length", "abort")
+
+
+def test_an_aborted_list_still_gets_a_result_for_each_item():
+    llm = load(n_parallel=2)
+    results = llm.create_completions(["abc"] * 9, logits_processor=at_length(6, llm.abort))
+    assert list(map(finish, results)) == ["abort"] * 9

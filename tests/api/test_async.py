@@ -102,3 +102,36 @@ def test_errors_reach_the_awaiting_task():
             await llm("abc")
 
     run(scenario)
+
+
+@pytest.mark.parametrize("n_parallel", [1, 4])
+def test_hundreds_of_streams_share_a_few_threads(n_parallel):
+    threads, before = [], threading.active_count()
+    count_threads = [lambda _ids, scores: threads.append(threading.active_count()) or scores]
+
+    async def scenario(llm):
+        async def read(stream):
+            return "".join([text_of(chunk) async for chunk in stream])
+
+        options = {"max_tokens": 24, "temperature": 0, "stream": True, "logits_processor": count_threads}
+        streams = await asyncio.gather(*(llm("abc", **options) for _ in range(200)))
+        assert set(await asyncio.gather(*map(read, streams))) == {say(load(), "abc", 24)}
+        # A thread that has given up its place may not have ended yet.
+        assert max(threads) - before <= 2 * (n_parallel + 4)
+
+    run(scenario, n_parallel=n_parallel)
+
+
+def test_one_task_reads_more_streams_in_turn_than_there_are_threads():
+    prompts = [letters(9, seed) for seed in range(9)]
+
+    async def scenario(llm):
+        streams = [await llm(prompt, max_tokens=40, temperature=0, stream=True) for prompt in prompts]
+        rows = [[text_of(await anext(stream)) for stream in streams] for _ in range(30)]
+        for prompt, pieces in zip(prompts, zip(*rows, strict=True), strict=True):
+            assert say(load(), prompt, 40).startswith("".join(pieces))
+        await streams[0].aclose()
+        streams.clear()
+        await until(lambda: not live_handles()["sampler"])
+
+    run(scenario, n_parallel=2)

@@ -1,3 +1,4 @@
+import itertools
 import logging
 
 import numpy as np
@@ -33,3 +34,24 @@ def test_scores_describe_a_stream_that_resumed():
     list(stream)
     complete(oracle, "ABCDEFGH", 4)
     np.testing.assert_allclose(llm._scores, oracle._scores, atol=1e-3)
+
+
+@pytest.mark.parametrize(("n_parallel", "n_streams"), [(1, 2), (2, 3)])
+def test_streams_read_in_turn_evaluate_each_token_once_with_logits_all(n_parallel, n_streams):
+    llm, oracle = load(logits_all=True, n_parallel=n_parallel, n_ctx=1024), load(logits_all=True)
+    prompts, batches = [letters(60, seed) for seed in range(n_streams)], batch_sizes(llm)
+    streams = [map(text_of, complete(llm, prompt, 80, stream=True)) for prompt in prompts]
+    texts = list(map("".join, zip(*itertools.zip_longest(*streams, fillvalue=""), strict=True)))
+    assert sum(map(sum, batches)) <= n_streams * (61 + 80)
+    assert texts == [say(oracle, prompt, 80) for prompt in prompts]
+    oracle.reset()
+    oracle.eval(llm._input_ids.tolist())
+    assert llm.n_tokens > 60
+    np.testing.assert_allclose(llm._scores, oracle._scores, atol=1e-3)
+
+
+def test_streams_read_in_turn_give_way_to_each_other_when_the_cells_run_out():
+    llm, prompts = load(n_parallel=3, n_ctx=256), [letters(70, seed) for seed in range(3)]
+    streams = [map(text_of, complete(llm, prompt, 90, stream=True)) for prompt in prompts]
+    texts = list(map("".join, zip(*itertools.zip_longest(*streams, fillvalue=""), strict=True)))
+    assert texts == [say(load(), prompt, 90) for prompt in prompts]

@@ -228,3 +228,39 @@ def test_a_request_interrupted_anywhere_leaves_the_model_usable(kind, n_parallel
             check(place)
             # An interrupt may strike the clean-up itself, which the next call then finishes.
             same(alive(), before, place)
+
+
+@in_child
+def test_a_timeout_on_the_main_thread_reaches_its_call_and_no_other():
+    class Timeout(Exception):
+        pass
+
+    def on_alarm(*_):
+        raise Timeout
+
+    def work():
+        texts = set()
+        while not over.is_set():
+            texts.add(answer(llm, max_tokens=30, logits_processor=slowly))
+        return texts
+
+    def slowly(_ids, scores):
+        sum(range(2000))  # so that alarms often fall inside a pick
+        return scores
+
+    signal.signal(signal.SIGALRM, on_alarm)
+    # Python itself drops an exception that strikes a finalizer.
+    over, delays, dropped, n_lost = threading.Event(), random.Random(0), [], 0
+    sys.unraisablehook = lambda report: dropped.append(report.exc_type)
+    with load(n_parallel=4, n_ctx=2048) as llm:
+        usual, waits = answer(llm, max_tokens=30), [on_thread(work) for _ in range(3)]
+        for _ in range(20 if SANITIZED else 300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(0.001, 0.01))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    answer(llm, "Mine", max_tokens=200, logits_processor=slowly)
+                n_lost += 1
+            except Timeout:
+                pass
+        over.set()
+        same(([wait() for wait in waits], n_lost), ([{usual}] * 3, len(dropped)))

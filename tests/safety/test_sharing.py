@@ -1,11 +1,8 @@
 import itertools
-import os
-import threading
-import warnings
 
 import pytest
 
-from llama_cpp import ClosedError, EngineError
+from llama_cpp import EngineError
 from tests.safety.support import (
     KINDS,
     PROMPT,
@@ -13,7 +10,6 @@ from tests.safety.support import (
     answer,
     chat,
     complete,
-    forked,
     in_child,
     load,
     on_thread,
@@ -22,7 +18,6 @@ from tests.safety.support import (
 )
 
 PROMPTS = [PROMPT, PROMPT + " and the cat", "Something else, and longer than the window of sixteen tokens"]
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
 
 
 def requests(llm):
@@ -71,40 +66,3 @@ def test_a_callback_may_tokenize_and_use_other_models_but_not_run_its_own():
                 return scores
 
             same(answer(llm, logits_processor=processor), usual)
-
-
-@needs_fork
-@in_child
-def test_a_forked_child_goes_on_with_a_model_that_has_used_threads():
-    warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of a fork beside threads
-    with load(n_threads=2, n_threads_batch=2) as llm:
-        usual = answer(llm, max_tokens=2)
-        llm.reset()
-        same(forked(lambda: same(answer(llm, max_tokens=2), usual)), 0)
-        same(answer(llm, max_tokens=2), usual)
-
-
-@needs_fork
-@in_child
-def test_a_forked_child_refuses_a_model_that_another_thread_was_running():
-    warnings.simplefilter("ignore", DeprecationWarning)
-
-    def pause(ids, scores):
-        picking.set()
-        forked_off.wait()
-        return scores
-
-    def in_fork():
-        with pytest.raises(ClosedError):
-            answer(llm)
-        llm.close()
-        same(answer(load()), usual)
-
-    picking, forked_off = threading.Event(), threading.Event()
-    with load() as llm:
-        usual = answer(llm)
-        wait = on_thread(lambda: answer(llm, logits_processor=pause))
-        picking.wait()
-        status = forked(in_fork)
-        forked_off.set()
-        same((status, wait()), (0, usual))

@@ -10,6 +10,8 @@ import pytest
 
 from llama_cpp import LlamaDiskCache, LlamaState
 from llama_cpp._engine.state import verify
+from tests.support import models
+from tests.support.process import run_python
 
 SAMPLES = Path(__file__).parent / "samples"
 WITH_MEDIA = [72, -5, -5]
@@ -47,3 +49,27 @@ def test_a_disk_cache(tmp_path):
     assert_sealed(cache[WITH_MEDIA])
     with pytest.raises(KeyError):
         cache[[1]]
+
+
+def test_pickled_models_with_their_handlers(tmp_path):
+    """In a new process, where unpickling is what imports the package."""
+    pair = models.tiny_vision()
+    for source, name in ((pair.model, "model.gguf"), (pair.mmproj, "mmproj.gguf")):
+        shutil.copy(source, tmp_path / name)
+    code = """
+        import os, pathlib, pickle, sys
+        os.chdir(sys.argv[2])
+        found = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+        from PIL import Image
+        text, picture = [{"role": "user", "content": "a"}], {"type": "image", "image": Image.new("RGB", (32, 32))}
+        print(found.pop("formatter")(messages=text).prompt, found.pop("response").prompt)
+        print(found.pop("layout")(messages=text).prompt)
+        for llm in found.values():
+            llm.create_chat_completion([{"role": "user", "content": [picture]}], max_tokens=1)
+            print(type(llm.chat_handler).__name__, llm.n_ctx(), min(llm.input_ids) < 0)
+    """
+    assert run_python(code, SAMPLES / "llamas.pickle", tmp_path).stdout.splitlines() == [
+        "<a> <a>",
+        " <s>[INST]a  [/INST]",
+        *(f"{name}ChatHandler 1024 True" for name in ("MTMD", "MTMD", "Moondream", "Qwen35")),
+    ]
