@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
@@ -13,7 +14,7 @@ from . import llama_types as types
 from ._call import Call
 from ._compat.detour import call_method
 from ._compat.keywords import ChatKeywords, CompletionKeywords
-from ._native.context import Floats
+from ._native.context import Floats, Ids
 from ._threads import AsyncStream, Threads
 from .llama import Llama, _Inputs, _Messages, _Prompt
 
@@ -60,6 +61,14 @@ class AsyncLlama:
     chat_handler: Any
     n_parallel: int
     n_tokens: int
+    input_ids: Ids
+    scores: Floats
+    eval_tokens: deque[int]
+    eval_logits: deque[list[float]]
+    last_speculative_stats: dict[str, float]
+    is_hybrid: bool
+    model: int
+    ctx: int
     _threads: Threads | None = None
 
     @_taking_the_arguments_of(Llama)
@@ -135,7 +144,7 @@ class AsyncLlama:
         @overload
         async def create_completion(
             self, prompt: _Prompt, *, stream: bool, **options: Unpack[CompletionKeywords]
-        ) -> Any: ...
+        ) -> types.Completion | AsyncStream[types.CompletionChunk]: ...
         async def create_completion(self, *args: Any, **kwargs: Any) -> Any: ...
 
         @overload
@@ -149,7 +158,7 @@ class AsyncLlama:
         @overload
         async def create_chat_completion(
             self, messages: _Messages, *, stream: bool, **options: Unpack[ChatKeywords]
-        ) -> Any: ...
+        ) -> types.ChatCompletion | AsyncStream[types.ChatCompletionChunk]: ...
         async def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any: ...
 
         @overload
@@ -172,8 +181,15 @@ class AsyncLlama:
         ) -> Any: ...
         async def embed(self, *args: Any, **kwargs: Any) -> Any: ...
 
-        async def generate(self, tokens: Sequence[int], **options: Any) -> AsyncStream[int]: ...
+        @_taking_the_arguments_of(Llama("").generate)
+        async def generate(self, *args: Any, **kwargs: Any) -> AsyncStream[int]: ...
 
+        async def set_verbosity(self, verbosity: bool | int | str) -> None: ...
+        async def logits_to_logprobs(self, logits: Floats | list[Any], axis: int = -1) -> Floats: ...
+        async def longest_token_prefix(self, a: Sequence[int], b: Sequence[int]) -> int: ...
+
+        n_params = n_ctx_train = n_embd_inp = n_embd_out = n_layer = n_head = n_head_kv = n_swa = n_vocab
+        token_eot = token_nl = token_sep = token_pad = token_mask = get_verbosity = n_vocab
         __call__ = create_completion
     else:
         create_completion = _awaited(Llama.create_completion)

@@ -63,7 +63,8 @@ __all__ = [
 
 _Path = str | os.PathLike[str]
 _Prompt = str | Sequence[int]
-_Messages = Sequence[types.ChatCompletionRequestMessage | types.ChatCompletionResponseMessage]
+# Type checkers infer dict[str, str] for a text message in a variable without an annotation.
+_Messages = Sequence[types.ChatCompletionRequestMessage | dict[str, str]]
 _Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 
 
@@ -366,23 +367,23 @@ class Llama:
         prompt: _Prompt,
         suffix: str | None = None,
         max_tokens: int | None = 16,
-        temperature: float = 0.8,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
-        typical_p: float = 1.0,
+        temperature: float | None = 0.8,
+        top_p: float | None = 0.95,
+        min_p: float | None = 0.05,
+        typical_p: float | None = 1.0,
         logprobs: int | None = None,
-        echo: bool = False,
+        echo: bool | None = False,
         stop: str | Sequence[str] | None = (),
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
-        repeat_penalty: float = 1.0,
-        top_k: int = 40,
+        frequency_penalty: float | None = 0.0,
+        presence_penalty: float | None = 0.0,
+        repeat_penalty: float | None = 1.0,
+        top_k: int | None = 40,
         stream: bool = False,
         seed: int | None = None,
-        tfs_z: float = 1.0,
-        mirostat_mode: int = 0,
-        mirostat_tau: float = 5.0,
-        mirostat_eta: float = 0.1,
+        tfs_z: float | None = 1.0,
+        mirostat_mode: int | None = 0,
+        mirostat_tau: float | None = 5.0,
+        mirostat_eta: float | None = 0.1,
         model: str | None = None,
         stopping_criteria: Criteria = None,
         logits_processor: Processors = None,
@@ -502,23 +503,23 @@ class Llama:
         function_call: types.ChatCompletionRequestFunctionCall | None = None,
         tools: Sequence[types.ChatCompletionTool] | None = None,
         tool_choice: types.ChatCompletionToolChoiceOption | None = None,
-        temperature: float = 0.2,
-        top_p: float = 0.95,
-        top_k: int = 40,
-        min_p: float = 0.05,
-        typical_p: float = 1.0,
+        temperature: float | None = 0.2,
+        top_p: float | None = 0.95,
+        top_k: int | None = 40,
+        min_p: float | None = 0.05,
+        typical_p: float | None = 1.0,
         stream: bool = False,
         stop: str | Sequence[str] | None = (),
         seed: int | None = None,
         response_format: types.ChatCompletionRequestResponseFormat | type | None = None,
         max_tokens: int | None = None,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
-        repeat_penalty: float = 1.0,
-        tfs_z: float = 1.0,
-        mirostat_mode: int = 0,
-        mirostat_tau: float = 5.0,
-        mirostat_eta: float = 0.1,
+        presence_penalty: float | None = 0.0,
+        frequency_penalty: float | None = 0.0,
+        repeat_penalty: float | None = 1.0,
+        tfs_z: float | None = 1.0,
+        mirostat_mode: int | None = 0,
+        mirostat_tau: float | None = 5.0,
+        mirostat_eta: float | None = 0.1,
         model: str | None = None,
         logits_processor: Processors = None,
         grammar: LlamaGrammar | None = None,
@@ -630,7 +631,7 @@ class Llama:
     def create_completions(
         self, prompts: Iterable[_Prompt], *, return_exceptions: bool = False, progress: bool = False,
         _call: Call | None = None, **options: Unpack[CompletionKeywords],
-    ) -> list[types.Completion | Exception]:  # fmt: skip
+    ) -> list[types.Completion | Any]:  # fmt: skip
         """`create_completion` for each prompt, `n_parallel` at a time, with the results in input order.
 
         Args:
@@ -647,7 +648,7 @@ class Llama:
     def create_chat_completions(
         self, conversations: Iterable[_Messages], *, return_exceptions: bool = False, progress: bool = False,
         _call: Call | None = None, **options: Unpack[ChatKeywords],
-    ) -> list[types.ChatCompletion | Exception]:  # fmt: skip
+    ) -> list[types.ChatCompletion | Any]:  # fmt: skip
         """`create_chat_completion` for each list of messages, `n_parallel` at a time, with the results in input order.
 
         Args:

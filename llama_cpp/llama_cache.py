@@ -114,7 +114,7 @@ LlamaCache = LlamaRAMCache
 class LlamaDiskCache(BaseLlamaCache):
     """Keeps each state in a file, and drops the least recently used. Threads and processes may share the folder."""
 
-    def __init__(self, cache_dir: str = ".cache/llama_cache", capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
+    def __init__(self, cache_dir: str | Path = ".cache/llama_cache", capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
         super().__init__(capacity_bytes)
         self._folder = Path(os.path.expandvars(cache_dir)).expanduser().absolute()
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from ._core.embedding import is_single
 from ._errors import InvalidArgumentError
 from ._native.context import Floats
 from ._wire.openai import embedding_response
-from .llama import Llama
+from .llama import Llama, _Path
 
 NORM_MODE_NONE = -1
 NORM_MODE_MAX_INT16 = 0
@@ -26,7 +26,7 @@ _INT16_PEAK = 32760
 class LlamaEmbedding(Llama):
     def __init__(
         self,
-        model_path: str,
+        model_path: _Path,
         n_ctx: int = 0,
         n_batch: int = 512,
         n_ubatch: int = 512,

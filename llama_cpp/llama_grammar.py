@@ -43,12 +43,12 @@ class LlamaGrammar:
         return cls.from_string(text, verbose=verbose)
 
     @classmethod
-    def from_json_schema(cls, json_schema: str, verbose: bool = True) -> "LlamaGrammar":
+    def from_json_schema(cls, json_schema: str | dict[str, Any], verbose: bool = True) -> "LlamaGrammar":
         """The schema may also be given as bytes, or as a dict."""
         return cls.from_string(json_schema_to_gbnf(json_schema), verbose=verbose)
 
 
-def json_schema_to_gbnf(schema: str, prop_order: list[str] | None = None) -> str:
+def json_schema_to_gbnf(schema: str | dict[str, Any], prop_order: list[str] | None = None) -> str:
     """The grammar for a JSON schema. Properties named in `prop_order` come first, in that order."""
     return schema_to_gbnf(schema, prop_order)
 

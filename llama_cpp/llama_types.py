@@ -1,6 +1,7 @@
 """The shapes of requests and responses. They follow OpenAI's protocol."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 from typing_extensions import NotRequired, TypedDict
@@ -58,7 +59,7 @@ class CompletionUsage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: NotRequired[PromptTokensDetails]
+    prompt_tokens_details: PromptTokensDetails
 
 
 class CreateCompletionResponse(TypedDict):
@@ -76,7 +77,7 @@ class StreamOptions(TypedDict):
 
 # Tools. The protocol has several names for each of these three shapes.
 
-ChatCompletionFunctionParameters = dict[str, JsonType]
+ChatCompletionFunctionParameters = dict[str, Any]
 
 
 class _FunctionName(TypedDict):
@@ -212,7 +213,7 @@ ChatCompletionRequestMessageContentPart = (
     | _AudioPart
     | _VideoPart
 )
-_Content = str | list[ChatCompletionRequestMessageContentPart] | None
+_Content = str | Sequence[ChatCompletionRequestMessageContentPart] | None
 
 
 class ChatCompletionRequestSystemMessage(TypedDict):
@@ -245,12 +246,21 @@ class ChatCompletionRequestFunctionMessage(TypedDict):
     name: str
 
 
+class ChatCompletionResponseMessage(TypedDict):
+    role: Literal["assistant", "function"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[ChatCompletionMessageToolCalls]
+    function_call: NotRequired[ChatCompletionResponseFunctionCall]
+
+
 ChatCompletionRequestMessage = (
     ChatCompletionRequestSystemMessage
     | ChatCompletionRequestUserMessage
     | ChatCompletionRequestAssistantMessage
     | ChatCompletionRequestToolMessage
     | ChatCompletionRequestFunctionMessage
+    | ChatCompletionResponseMessage  # a reply goes back into the history
 )
 
 # Chat responses
@@ -269,14 +279,6 @@ class ChatCompletionLogprobToken(ChatCompletionTopLogprobToken):
 class ChatCompletionLogprobs(TypedDict):
     content: list[ChatCompletionLogprobToken] | None
     refusal: list[ChatCompletionLogprobToken] | None
-
-
-class ChatCompletionResponseMessage(TypedDict):
-    role: Literal["assistant", "function"]
-    content: str | None
-    reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[ChatCompletionMessageToolCalls]
-    function_call: NotRequired[ChatCompletionResponseFunctionCall]
 
 
 class ChatCompletionResponseChoice(TypedDict):

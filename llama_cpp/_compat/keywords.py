@@ -37,20 +37,20 @@ class FurtherChat(Further, total=False):
 
 class _Common(Further, total=False):
     max_tokens: int | None
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    typical_p: float
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    typical_p: float | None
     stop: str | Sequence[str] | None
     seed: int | None
-    presence_penalty: float
-    frequency_penalty: float
-    repeat_penalty: float
-    tfs_z: float
-    mirostat_mode: int
-    mirostat_tau: float
-    mirostat_eta: float
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repeat_penalty: float | None
+    tfs_z: float | None
+    mirostat_mode: int | None
+    mirostat_tau: float | None
+    mirostat_eta: float | None
     model: str | None
     logits_processor: Processors
     grammar: LlamaGrammar | None
@@ -62,7 +62,7 @@ class CompletionKeywords(_Common, total=False):
 
     suffix: str | None
     logprobs: int | None
-    echo: bool
+    echo: bool | None
     stopping_criteria: Criteria
 
 
