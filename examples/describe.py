@@ -5,7 +5,7 @@ import sys
 
 from PIL import Image, ImageDraw
 
-from llama_cpp import Llama, LlamaError
+from llama_cpp import ChatCompletionRequestMessage, Llama, LlamaError
 
 
 def draw_house() -> Image.Image:
@@ -27,14 +27,14 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.picture is None:
         print("No picture was given, so this is about a drawing of a house.", file=sys.stderr)
-    content = [
-        {"type": "image_url", "image_url": {"url": arguments.picture or draw_house()}},
-        {"type": "text", "text": arguments.question},
-    ]
+    picture = arguments.picture or draw_house()
+    message: ChatCompletionRequestMessage = {
+        "role": "user",
+        "content": [{"type": "image", "image": picture}, {"type": "text", "text": arguments.question}],
+    }
 
     with Llama.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", verbose=False) as llm:
-        messages = [{"role": "user", "content": content}]
-        for chunk in llm.create_chat_completion(messages, max_tokens=256, temperature=0, stream=True):
+        for chunk in llm.create_chat_completion([message], max_tokens=256, temperature=0, stream=True):
             print(chunk["choices"][0]["delta"].get("content") or "", end="", flush=True)
     print()
 

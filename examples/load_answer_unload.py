@@ -5,7 +5,7 @@ python examples/load_answer_unload.py MODEL.gguf MMPROJ.gguf PICTURE...
 
 import argparse
 
-from llama_cpp import Llama, live_handles
+from llama_cpp import ChatCompletionRequestMessageContentPart, Llama, live_handles
 from llama_cpp.llama_chat_format import MTMDChatHandler
 
 
@@ -16,11 +16,14 @@ class CaptionNode:
         self.handler = MTMDChatHandler(clip_model_path=mmproj_path, verbose=False)
 
     def run(self, picture: str) -> str:
-        content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": "Describe this."}]
+        content: list[ChatCompletionRequestMessageContentPart] = [
+            {"type": "image_url", "image_url": {"url": picture}},
+            {"type": "text", "text": "Describe this."},
+        ]
         # Leaving the block frees the projector and then the model, also after an error.
         with Llama(self.model_path, chat_handler=self.handler, n_ctx=4096, n_gpu_layers=-1, verbose=False) as llm:
             reply = llm.create_chat_completion([{"role": "user", "content": content}], max_tokens=64, temperature=0)
-        return reply["choices"][0]["message"]["content"]
+        return reply["choices"][0]["message"]["content"] or ""
 
 
 if __name__ == "__main__":

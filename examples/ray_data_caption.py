@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import ray
 
@@ -18,15 +19,17 @@ class Captioner:
     def __init__(self, model_path: str, mmproj_path: str, n_threads: int) -> None:
         from llama_cpp import Llama
 
-        threads = {"n_threads": n_threads, "n_threads_batch": n_threads}
+        threads: dict[str, Any] = {"n_threads": n_threads, "n_threads_batch": n_threads}
         self.llm = Llama(
             model_path, mmproj_path, n_ctx=8192, n_parallel=BATCH, n_gpu_layers=-1, verbose=False, **threads
         )
 
-    def __call__(self, batch: dict) -> dict:
-        question = {"type": "text", "text": "Describe this picture in one sentence."}
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        question: Any = {"type": "text", "text": "Describe this picture in one sentence."}
         paths = [json.loads(quoted) for quoted in batch["item"]]
-        chats = [[{"role": "user", "content": [{"type": "image", "image": path}, question]}] for path in paths]
+        chats: list[Any] = [
+            [{"role": "user", "content": [{"type": "image", "image": path}, question]}] for path in paths
+        ]
         replies = self.llm.create_chat_completions(chats, max_tokens=64, temperature=0, return_exceptions=True)
         node = ray.get_runtime_context().get_node_id()
         lines = []

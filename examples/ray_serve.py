@@ -8,13 +8,14 @@ import os
 import threading
 
 import ray
+from fastapi import FastAPI
 from ray import serve
 
 N_PARALLEL = 4
 
 
 def replicas(arguments: argparse.Namespace) -> serve.Application:
-    def make_app():
+    def make_app() -> FastAPI:
         """Runs in each replica, so each loads a model of its own."""
         from llama_cpp.server.app import create_app
         from llama_cpp.server.settings import ModelSettings, ServerSettings
@@ -39,7 +40,7 @@ def replicas(arguments: argparse.Namespace) -> serve.Application:
     class Server:
         pass
 
-    return Server.bind()
+    return Server.bind()  # type: ignore[attr-defined]  # the decorators add it
 
 
 if __name__ == "__main__":
