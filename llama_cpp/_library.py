@@ -35,7 +35,12 @@ def library_folder() -> Path:
 
 
 def load_shared_library(lib_base_name: str, base_path: Path) -> ctypes.CDLL:
-    """Load a library, named without prefix or suffix, from the folder `base_path`."""
+    """Load a native library.
+
+    Args:
+        lib_base_name: Its name without prefix or suffix, such as "llama".
+        base_path: The folder that holds it.
+    """
     folder = Path(base_path).absolute()
     file = _library_file(lib_base_name, folder)
     if file is None:
@@ -132,7 +137,11 @@ def _load_backends(folder: Path) -> None:
 
 
 def ctypes_function_for_shared_library(lib: ctypes.CDLL) -> "_Declarer":
-    """A decorator factory that replaces a typed stub with the function of `lib` that it describes."""
+    """A decorator factory that replaces a typed stub with the native function that it describes.
+
+    Args:
+        lib: The library that has the functions.
+    """
     return _Declarer(lib)
 
 

@@ -10,6 +10,11 @@ GGML_LOG_LEVEL_TO_LOGGING_LEVEL = log.LEVELS
 
 
 def set_verbose(verbose: bool) -> None:
+    """Set the log level of the whole process.
+
+    Args:
+        verbose: True logs everything, and False only errors.
+    """
     log.set_verbosity(bool(verbose))
 
 

@@ -13,6 +13,11 @@ class suppress_stdout_stderr:
     os, sys = os, sys  # Part of llama-cpp-python's surface.
 
     def __init__(self, disable: bool = True) -> None:
+        """Choose whether the block is silenced.
+
+        Args:
+            disable: True, the default, leaves the output alone.
+        """
         self.disable = disable
         self._blocks: list[contextlib.ExitStack] = []
 

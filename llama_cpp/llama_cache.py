@@ -45,6 +45,11 @@ class BaseLlamaCache(ABC):
     """What `Llama` needs of a cache. `cache[tokens]` raises KeyError if no key starts with the same token."""
 
     def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
+        """Begin empty.
+
+        Args:
+            capacity_bytes: The most bytes to hold. The subclass enforces it.
+        """
         self.capacity_bytes = capacity_bytes
 
     @property
@@ -74,6 +79,11 @@ class LlamaRAMCache(BaseLlamaCache):
     """Keeps states in memory, and drops the least recently used to stay within its capacity."""
 
     def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
+        """Begin empty.
+
+        Args:
+            capacity_bytes: The most memory that the states may take, with their keys. A larger state is not stored.
+        """
         super().__init__(capacity_bytes)
         self.cache_state: OrderedDict[_Key, LlamaState] = OrderedDict()
 
@@ -115,6 +125,12 @@ class LlamaDiskCache(BaseLlamaCache):
     """Keeps each state in a file, and drops the least recently used. Threads and processes may share the folder."""
 
     def __init__(self, cache_dir: str | Path = ".cache/llama_cache", capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
+        """Open a folder, with the states that it already holds.
+
+        Args:
+            cache_dir: The folder, which is made if it is missing. `~` and environment variables are expanded.
+            capacity_bytes: The most that the files may take together. A larger state is not stored.
+        """
         super().__init__(capacity_bytes)
         self._folder = Path(os.path.expandvars(cache_dir)).expanduser().absolute()
         self._folder.mkdir(parents=True, exist_ok=True)

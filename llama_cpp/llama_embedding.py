@@ -24,6 +24,8 @@ _INT16_PEAK = 32760
 
 
 class LlamaEmbedding(Llama):
+    """A `Llama` with `embedding=True`, whose vectors have length 1 by default."""
+
     def __init__(
         self,
         model_path: _Path,
@@ -35,6 +37,18 @@ class LlamaEmbedding(Llama):
         verbose: bool = True,
         **kwargs: Any,
     ) -> None:
+        """Load an embedding model or a reranker.
+
+        Args:
+            model_path: A GGUF file.
+            n_ctx: Tokens that the context holds. 0 takes the trained length.
+            n_batch: The most tokens in one call of the model.
+            n_ubatch: The most tokens in one pass of its graph.
+            pooling_type: How a text's vectors become one, as for `Llama`.
+            n_gpu_layers: Layers to offload. -1 offloads all.
+            verbose: True logs everything, and False only errors.
+            **kwargs: The other options of `Llama`.
+        """
         kwargs |= {"n_ctx": n_ctx, "n_batch": n_batch, "n_ubatch": n_ubatch, "pooling_type": pooling_type}
         kwargs |= {"n_gpu_layers": n_gpu_layers, "verbose": verbose, "embedding": True}
         super().__init__(model_path, **kwargs)
@@ -47,7 +61,16 @@ class LlamaEmbedding(Llama):
         separator: str | None = None,
         return_count: bool = False,
     ) -> Any:
-        """`normalize` is the order of the norm, or a NORM_MODE. `separator` splits one string into several inputs."""
+        """A vector for each input or, without pooling, for each of its tokens.
+
+        Args:
+            input: A text or a list of token ids, which gives its result alone; or a list of either.
+            normalize: The order of the norm to divide by: 1 is taxicab, and 2 or True Euclidean. 0 scales the largest
+                value to 32760, and -1 or False leaves the vector alone. A reranker's scores are never scaled.
+            truncate: Cut an input that is too long. False raises `ContextLengthError` instead.
+            separator: Splits one string into several inputs.
+            return_count: Return a pair, whose second part is the number of tokens read.
+        """
         single = is_single(input) and not (separator and isinstance(input, str))
         inputs = [input] if single else input.split(separator) if isinstance(input, str) else input
         arrays, n_tokens = super().embed(inputs, False, truncate, True, as_numpy=True)
@@ -59,7 +82,15 @@ class LlamaEmbedding(Llama):
     def create_embedding(  # type: ignore[override]
         self, input: Any, model: str | None = None, normalize: int = NORM_MODE_EUCLIDEAN, output_format: str = "json"
     ) -> Any:
-        """`output_format` is "json" (OpenAI's shape), "json+" (with the cosine of each pair) or "array"."""
+        """`embed`, in a choice of shapes.
+
+        Args:
+            input: A text or a list of token ids, or a list of either.
+            model: The name in the response. By default it is the model's path.
+            normalize: As for `embed`.
+            output_format: "json" is OpenAI's shape, "json+" adds the `cosineSimilarity` of each pair, and "array" gives
+                only the vectors.
+        """
         if output_format not in ("json", "json+", "array"):
             raise InvalidArgumentError(f'output_format must be "json", "json+" or "array", not {output_format!r}.')
         vectors, n_tokens = self.embed([input] if is_single(input) else input, normalize, return_count=True)
@@ -74,7 +105,12 @@ class LlamaEmbedding(Llama):
         return response
 
     def rank(self, query: str, documents: Sequence[str]) -> list[float]:
-        """The documents' raw scores, in input order."""
+        """The documents' raw scores, in input order.
+
+        Args:
+            query: What the documents should answer.
+            documents: The texts to score.
+        """
         return self._relevance(query, documents, None)[0]
 
 

@@ -17,16 +17,37 @@ class LlamaGrammar:
     """The text of a grammar. It keeps no state, and is parsed by each call that uses it."""
 
     def __init__(self, *args: Any, _grammar: str, **kwargs: Any) -> None:
+        """Programs use `from_string`, `from_file` or `from_json_schema` instead.
+
+        Args:
+            *args: Are ignored.
+            _grammar: The GBNF text.
+            **kwargs: Are ignored.
+        """
         self._grammar = _grammar
         self._root = LLAMA_GRAMMAR_DEFAULT_ROOT
 
     @classmethod
     def from_string(cls, grammar: str, verbose: bool = True) -> "LlamaGrammar":
+        """A grammar from GBNF. A mistake in it raises `GrammarError` in the call that uses it.
+
+        Args:
+            grammar: The text, which starts at its rule `root`.
+            verbose: Has no effect.
+        """
         return cls(_grammar=grammar)
 
     @classmethod
     def from_file(cls, file: str | Path, verbose: bool = True) -> "LlamaGrammar":
-        """Read UTF-8, or UTF-16 with a byte order mark, with any kind of line ending."""
+        """A grammar from a file of GBNF.
+
+        Args:
+            file: Its path. It holds UTF-8, or UTF-16 with a byte order mark, with any kind of line ending.
+            verbose: Has no effect.
+
+        Raises:
+            GrammarError: The file is unreadable, empty or too large.
+        """
         try:
             with open(file, "rb") as stream:
                 data = stream.read(limits.grammar_bytes + 1)
@@ -44,12 +65,25 @@ class LlamaGrammar:
 
     @classmethod
     def from_json_schema(cls, json_schema: str | dict[str, Any], verbose: bool = True) -> "LlamaGrammar":
-        """The schema may also be given as bytes, or as a dict."""
+        """A grammar for the JSON that a schema allows.
+
+        Args:
+            json_schema: The schema, as JSON text or as a dict.
+            verbose: Has no effect.
+
+        Raises:
+            GrammarError: The schema is broken or too costly.
+        """
         return cls.from_string(json_schema_to_gbnf(json_schema), verbose=verbose)
 
 
 def json_schema_to_gbnf(schema: str | dict[str, Any], prop_order: list[str] | None = None) -> str:
-    """The grammar for a JSON schema. Properties named in `prop_order` come first, in that order."""
+    """The GBNF text for a JSON schema.
+
+    Args:
+        schema: The schema, as JSON text or as a dict.
+        prop_order: Names of properties that come first, in this order.
+    """
     return schema_to_gbnf(schema, prop_order)
 
 

@@ -17,20 +17,40 @@ _LONGEST_NGRAM = 1024
 
 
 class LlamaDraftModel(abc.ABC):
+    """The base of a drafter of your own, for `Llama(draft_model=...)`."""
+
     @abc.abstractmethod
     def __call__(self, input_ids: Ids, /, **kwargs: Any) -> Ids:
-        """The tokens that may follow `input_ids`; empty for no guess."""
+        """The tokens that may come next, or an empty array for no guess.
+
+        Args:
+            input_ids: The prompt and what has been generated.
+            **kwargs: `Llama` passes none.
+        """
 
 
 class LlamaPromptLookupDecoding(LlamaDraftModel):
     """Guesses that the text goes on as it did after an earlier occurrence of its last tokens."""
 
     def __init__(self, max_ngram_size: int = 2, num_pred_tokens: int = 10) -> None:
+        """Set how much is matched and guessed.
+
+        Args:
+            max_ngram_size: The most trailing tokens to look for. The longest match wins.
+            num_pred_tokens: The most tokens in a guess.
+        """
         self.max_ngram_size = max_ngram_size
         self.num_pred_tokens = num_pred_tokens
 
     @staticmethod
     def find_candidate_pred_tokens(input_ids: Ids, max_ngram_size: int, num_pred_tokens: int) -> Ids:
+        """What followed the earliest of the longest matches, or an empty array.
+
+        Args:
+            input_ids: The text to search, whose end is what is looked for.
+            max_ngram_size: The most trailing tokens to look for. The longest match wins.
+            num_pred_tokens: The most tokens in a guess.
+        """
         ends, _ = longest_matches(input_ids, max_ngram_size)
         start = ends[0] + 1 if len(ends) else len(input_ids)
         return input_ids[start : start + max(num_pred_tokens, 0)]
@@ -56,7 +76,11 @@ class SpeculativeType(enum.IntEnum):
 
     @classmethod
     def from_str(cls, spec: str) -> "SpeculativeType":
-        """From a name such as "draft-mtp", "mtp" or "ngram-map-k"."""
+        """The member that a name stands for.
+
+        Args:
+            spec: A name such as "draft-mtp", "mtp" or "ngram-map-k", in any case.
+        """
         wanted = spec.strip().lower().replace("_", "-")
         for member in cls:
             name = member.to_str()
@@ -69,6 +93,7 @@ class SpeculativeType(enum.IntEnum):
         return self.name.lower().replace("_", "-")
 
     def is_none(self) -> bool:
+        """Whether it drafts nothing."""
         return self is SpeculativeType.NONE
 
     def is_draft(self) -> bool:
@@ -76,18 +101,50 @@ class SpeculativeType(enum.IntEnum):
         return self.name.startswith("DRAFT")
 
     def is_ngram(self) -> bool:
+        """Whether it drafts from the request's own text."""
         return self.name.startswith("NGRAM")
 
     def is_mtp(self) -> bool:
+        """Whether it drafts with prediction heads."""
         return self is SpeculativeType.DRAFT_MTP
 
     def is_eagle3(self) -> bool:
+        """Whether it drafts with an EAGLE-3 model."""
         return self is SpeculativeType.DRAFT_EAGLE3
 
 
 @dataclass
 class SpecConfig:
-    """Chooses a drafter for `Llama(speculative=...)`. The manual's page on speculation explains each field."""
+    """Chooses a drafter for `Llama(speculative=...)`.
+
+    Args:
+        spec_type: The drafter, or its name. `DRAFT_DFLASH` and `DRAFT_DSPARK` are not supported.
+        draft_n_max: The longest draft of a model or of heads.
+        draft_n_min: The shortest draft that they may offer.
+        draft_p_split: Has no effect.
+        draft_p_min: A draft ends before a token that the drafter gives a lower probability.
+        draft_model_path: The GGUF of the small model, of the EAGLE-3 model, or of heads that have a file of their own.
+        draft_n_gpu_layers: Its layers to offload. "auto" is all of them if the main model offloads any.
+        draft_n_threads: Its threads for one token. None takes the main model's.
+        draft_n_threads_batch: Its threads for batches, likewise.
+        draft_cpu_moe: Keep the experts of all its layers on the CPU.
+        draft_n_cpu_moe: Keep the experts of its first so many layers on the CPU.
+        draft_tensor_buft_overrides: Is not supported, and must be empty.
+        draft_type_k: The type of its key cache. None takes the main model's.
+        draft_type_v: The type of its value cache, likewise.
+        draft_devices: Is not supported, and must be empty.
+        draft_backend_sampling: Heads pick their candidates on their own device.
+        ngram_size_n: Tokens to match, for `NGRAM_SIMPLE` and the two maps.
+        ngram_size_m: The longest draft of any n-gram drafter but `NGRAM_MOD`.
+        ngram_min_hits: How often `NGRAM_MAP_K4V` must have met a match.
+        ngram_max_entries_per_key: Has no effect.
+        ngram_mod_n_match: Tokens that `NGRAM_MOD` matches.
+        ngram_mod_n_max: Its longest draft.
+        ngram_mod_n_min: Its shortest draft.
+        lookup_cache_dynamic: Is not supported, and must be None.
+        lookup_cache_static: Is not supported, and must be None.
+        draft_model_kwargs: Other keywords of `Llama` to load the drafter with, such as `use_mmap` or `main_gpu`.
+    """
 
     spec_type: SpeculativeType | str = SpeculativeType.NONE
     draft_n_max: int = 3
@@ -117,9 +174,11 @@ class SpecConfig:
     draft_model_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def enabled(self) -> bool:
+        """Whether it chooses any drafter."""
         return not self._kind().is_none()
 
     def max_draft_tokens(self) -> int:
+        """The longest draft of the chosen drafter, or 0."""
         kind = self._kind()
         if kind.is_ngram():
             return int(self.ngram_mod_n_max if kind is SpeculativeType.NGRAM_MOD else self.ngram_size_m)

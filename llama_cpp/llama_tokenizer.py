@@ -13,19 +13,38 @@ __all__ = ["BaseLlamaTokenizer", "LlamaHFTokenizer", "LlamaTokenizer"]
 
 
 class BaseLlamaTokenizer(abc.ABC):
+    """What `Llama` needs of a tokenizer."""
+
     @abc.abstractmethod
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
-        """Ids for UTF-8 `text`. With `special`, the spellings of control tokens become those tokens."""
+        """The token ids of a text.
+
+        Args:
+            text: UTF-8 bytes.
+            add_bos: Add the tokens that the model wants around a text, such as BOS.
+            special: Read the spelling of a control token as that token.
+        """
 
     @abc.abstractmethod
     def detokenize(self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False) -> bytes:
-        """The bytes that `tokens` add after `prev_tokens`. Without `special`, control tokens add none."""
+        """The UTF-8 bytes that tokens add to a text.
+
+        Args:
+            tokens: The ids.
+            prev_tokens: Those that come before, for tokenizers that spell a token by its context.
+            special: Spell control tokens too.
+        """
 
 
 class LlamaTokenizer(BaseLlamaTokenizer):
     """The vocabulary inside a model's GGUF. It raises `ClosedError` once that model is closed or dropped."""
 
     def __init__(self, llama: Any) -> None:
+        """Borrow a model's vocabulary.
+
+        Args:
+            llama: The `Llama` that owns it.
+        """
         self._model: _internals.LlamaModel = llama._model
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
@@ -35,14 +54,30 @@ class LlamaTokenizer(BaseLlamaTokenizer):
         return self._model.detokenize(tokens, special)
 
     def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
+        """`tokenize` for a string.
+
+        Args:
+            text: The string. Lone surrogates are dropped.
+            add_bos: Add the tokens that the model wants around a text, such as BOS.
+            special: Read the spelling of a control token as that token.
+        """
         return self.tokenize(text.encode(errors="ignore"), add_bos, special)
 
     def decode(self, tokens: list[int]) -> str:
+        """`detokenize` to a string, without control tokens and broken characters.
+
+        Args:
+            tokens: The ids.
+        """
         return self.detokenize(tokens).decode(errors="ignore")
 
     @classmethod
     def from_ggml_file(cls, path: str) -> LlamaTokenizer:
-        """Load the vocabulary alone. The tokenizer owns it."""
+        """Load the vocabulary alone. The tokenizer owns it.
+
+        Args:
+            path: A model's GGUF file.
+        """
         return cls(SimpleNamespace(_model=_internals.LlamaModel._wrap(load_vocabulary(path))))
 
 
@@ -50,9 +85,21 @@ class LlamaHFTokenizer(BaseLlamaTokenizer):
     """A tokenizer of the `transformers` library."""
 
     def __init__(self, hf_tokenizer: Any) -> None:
+        """Wrap a loaded tokenizer.
+
+        Args:
+            hf_tokenizer: What `transformers.AutoTokenizer` gave, or anything with its `encode` and `decode`.
+        """
         self.hf_tokenizer = hf_tokenizer
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
+        """The token ids of a text. The spelling of a control token is always read as that token.
+
+        Args:
+            text: UTF-8 bytes.
+            add_bos: Has no effect.
+            special: Add the tokens that the tokenizer wants around a text, such as BOS.
+        """
         return list(self.hf_tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=special))
 
     def detokenize(self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False) -> bytes:
@@ -65,6 +112,11 @@ class LlamaHFTokenizer(BaseLlamaTokenizer):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str) -> LlamaHFTokenizer:
+        """Load a tokenizer with `transformers`.
+
+        Args:
+            pretrained_model_name_or_path: A repository on the Hugging Face Hub, or a folder.
+        """
         try:
             import transformers
         except ImportError:

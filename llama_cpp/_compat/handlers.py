@@ -67,7 +67,42 @@ class LlamaChatCompletionHandler(Protocol):
         seed: int | None = None,
         logit_bias: Any = None,
         **kwargs: Any,
-    ) -> Reply: ...
+    ) -> Reply:
+        """Answer a conversation. `Llama.create_chat_completion` says more about each option.
+
+        Args:
+            llama: The `Llama` that was asked.
+            messages: The conversation.
+            functions: The older form of `tools`.
+            function_call: The older form of `tool_choice`.
+            tools: Functions that the model may call.
+            tool_choice: Whether it must call one, or which.
+            temperature: Higher is more varied.
+            top_p: Keep the best tokens that make up this much probability.
+            top_k: Keep so many of the best tokens.
+            min_p: Drop tokens less likely than this share of the best one's probability.
+            typical_p: Keep the most typical tokens that make up this much probability.
+            stream: Return an iterator of chunks.
+            stop: Strings that end the answer.
+            response_format: The JSON that the content must be.
+            max_tokens: The most tokens to generate.
+            presence_penalty: Is subtracted once from the logit of a recent token.
+            frequency_penalty: Is subtracted for each time that the token was generated.
+            repeat_penalty: The factor by which recent tokens are lowered.
+            tfs_z: Has no effect.
+            mirostat_mode: The version of Mirostat, or 0.
+            mirostat_tau: The surprise that Mirostat aims at.
+            mirostat_eta: Mirostat's learning rate.
+            model: The name in the response.
+            logits_processor: Functions from `(input_ids, scores)` to new scores.
+            grammar: What the text must follow.
+            logprobs: Give each token's log-probability.
+            top_logprobs: How many alternatives to list for each token.
+            seed: Makes the sampling repeat.
+            logit_bias: Amounts to add, by token id.
+            **kwargs: The keyword-only options of `create_chat_completion` that the caller set.
+        """
+        ...
 
 
 # Programs inspect a handler's parameters, and may pass them by position.
@@ -85,7 +120,7 @@ class Handler(ABC):
     """A handler of ours. `Llama` asks it for events, unless a program has replaced its `__call__`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Reply:
-        """Answer as `Llama.create_chat_completion` does for the model `llama`. Unknown keywords go to the template."""
+        """The same as `LlamaChatCompletionHandler.__call__`. Unknown keywords go to the template."""
         bound = _SIGNATURE.bind(self, *args, **kwargs)
         bound.apply_defaults()
         (_, llama, *_), keywords = bound.args, bound.arguments | bound.kwargs
@@ -139,7 +174,11 @@ class _TextHandler(Handler):
 
 
 def chat_formatter_to_chat_completion_handler(chat_formatter: ChatFormatter) -> LlamaChatCompletionHandler:
-    """A handler that answers with the prompt which `chat_formatter` writes."""
+    """A handler that answers with the prompt which a formatter writes.
+
+    Args:
+        chat_formatter: A function from `messages` and further keywords to a `ChatFormatterResponse`.
+    """
     return _TextHandler(partial(plan_turn, chat_formatter), chat_formatter)
 
 
@@ -170,7 +209,7 @@ class LlamaChatCompletionHandlerNotFoundException(InvalidArgumentError):
 
 
 class LlamaChatCompletionHandlerRegistry:
-    """Every instance shows the same handlers."""
+    """The handlers that `chat_format` can name. Every instance shows the same ones."""
 
     _chat_handlers: ClassVar[dict[str, LlamaChatCompletionHandler]] = {
         **{name: chat_formatter_to_chat_completion_handler(layout) for name, layout in FORMATS.items()},
@@ -186,6 +225,13 @@ class LlamaChatCompletionHandlerRegistry:
     def register_chat_completion_handler(
         self, name: str, chat_handler: LlamaChatCompletionHandler, overwrite: bool = False
     ) -> None:
+        """Add a handler.
+
+        Args:
+            name: What `chat_format` calls it.
+            chat_handler: The handler.
+            overwrite: Replace one of that name. By default a name that is taken raises `InvalidArgumentError`.
+        """
         if name in self._chat_handlers and not overwrite:
             raise InvalidArgumentError(
                 f"Formatter with name '{name}' is already registered. Use `overwrite=True` to overwrite it."
@@ -193,10 +239,20 @@ class LlamaChatCompletionHandlerRegistry:
         self._chat_handlers[name] = chat_handler
 
     def unregister_chat_handler(self, name: str) -> None:
+        """Remove a handler.
+
+        Args:
+            name: Its name. An unknown one raises `InvalidArgumentError`.
+        """
         if self._chat_handlers.pop(name, None) is None:
             raise InvalidArgumentError(f"No formatter registered under the name '{name}'.")
 
     def get_chat_completion_handler_by_name(self, name: str) -> LlamaChatCompletionHandler:
+        """Look a handler up.
+
+        Args:
+            name: Its name. An unknown one raises `LlamaChatCompletionHandlerNotFoundException`.
+        """
         if name not in self._chat_handlers:
             raise LlamaChatCompletionHandlerNotFoundException(
                 f"Invalid chat handler: {name} (valid formats: {list(self._chat_handlers)})"
@@ -205,6 +261,11 @@ class LlamaChatCompletionHandlerRegistry:
 
 
 def get_chat_completion_handler(name: str) -> LlamaChatCompletionHandler:
+    """The registered handler of a chat format.
+
+    Args:
+        name: The format, such as "chatml". An unknown one raises `LlamaChatCompletionHandlerNotFoundException`.
+    """
     return LlamaChatCompletionHandlerRegistry().get_chat_completion_handler_by_name(name)
 
 
@@ -213,7 +274,11 @@ _Formatter = TypeVar("_Formatter", bound=ChatFormatter)
 
 
 def register_chat_completion_handler(name: str) -> Callable[[_Handler], _Handler]:
-    """A decorator that makes a handler available as `chat_format=name`."""
+    """A decorator that registers a handler.
+
+    Args:
+        name: What `chat_format` calls it. It must not be taken.
+    """
 
     def register(handler: _Handler) -> _Handler:
         LlamaChatCompletionHandlerRegistry().register_chat_completion_handler(name, handler)
@@ -223,7 +288,11 @@ def register_chat_completion_handler(name: str) -> Callable[[_Handler], _Handler
 
 
 def register_chat_format(name: str) -> Callable[[_Formatter], _Formatter]:
-    """A decorator that makes a formatter available as `chat_format=name`."""
+    """A decorator that registers a formatter.
+
+    Args:
+        name: What `chat_format` calls it. It must not be taken.
+    """
 
     def register(formatter: _Formatter) -> _Formatter:
         register_chat_completion_handler(name)(chat_formatter_to_chat_completion_handler(formatter))

@@ -10,7 +10,11 @@ from .handlers import LlamaChatCompletionHandler, chat_formatter_to_chat_complet
 
 
 def hf_autotokenizer_to_chat_formatter(pretrained_model_name_or_path: str | os.PathLike[str]) -> ChatFormatter:
-    """Formats with the tokenizer's `apply_chat_template`. Needs transformers."""
+    """A formatter that uses a tokenizer's `apply_chat_template`. It needs `transformers`.
+
+    Args:
+        pretrained_model_name_or_path: A repository on the Hugging Face Hub, or a folder.
+    """
     from transformers import AutoTokenizer
 
     loader: Any = AutoTokenizer
@@ -29,13 +33,24 @@ def hf_autotokenizer_to_chat_formatter(pretrained_model_name_or_path: str | os.P
 def hf_autotokenizer_to_chat_completion_handler(
     pretrained_model_name_or_path: str | os.PathLike[str],
 ) -> LlamaChatCompletionHandler:
+    """A handler that uses a tokenizer's `apply_chat_template`. It needs `transformers`.
+
+    Args:
+        pretrained_model_name_or_path: A repository on the Hugging Face Hub, or a folder.
+    """
     return chat_formatter_to_chat_completion_handler(hf_autotokenizer_to_chat_formatter(pretrained_model_name_or_path))
 
 
 def hf_tokenizer_config_to_chat_formatter(
     tokenizer_config: dict[str, Any], add_generation_prompt: bool = True
 ) -> ChatFormatter:
-    """Formats with the config's template. `add_generation_prompt` appends an empty turn of the assistant."""
+    """A formatter that renders the template of a tokenizer's configuration.
+
+    Args:
+        tokenizer_config: The parsed tokenizer_config.json, with `chat_template`, `bos_token` and `eos_token` as
+            strings.
+        add_generation_prompt: Append an empty turn of the assistant.
+    """
     from jinja2 import Undefined
 
     config = as_dict(tokenizer_config, "tokenizer_config")
@@ -56,5 +71,12 @@ def hf_tokenizer_config_to_chat_formatter(
 def hf_tokenizer_config_to_chat_completion_handler(
     tokenizer_config: dict[str, Any], add_generation_prompt: bool = True
 ) -> LlamaChatCompletionHandler:
+    """A handler that renders the template of a tokenizer's configuration.
+
+    Args:
+        tokenizer_config: The parsed tokenizer_config.json, with `chat_template`, `bos_token` and `eos_token` as
+            strings.
+        add_generation_prompt: Append an empty turn of the assistant.
+    """
     formatter = hf_tokenizer_config_to_chat_formatter(tokenizer_config, add_generation_prompt)
     return chat_formatter_to_chat_completion_handler(formatter)

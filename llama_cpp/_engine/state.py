@@ -37,6 +37,16 @@ class LlamaState:
         llama_state_size: int,
         seed: int,
     ) -> None:
+        """Put a state together from its parts. It has no checksum, so `load_state` checks only its structure.
+
+        Args:
+            input_ids: Token ids, of which the first `n_tokens` count.
+            scores: Rows of logits, each as wide as the vocabulary.
+            n_tokens: How many tokens were evaluated.
+            llama_state: llama.cpp's copy of the context.
+            llama_state_size: The length of that copy in bytes.
+            seed: The seed that loading the state sets.
+        """
         self.input_ids = input_ids
         self.scores = scores
         self.n_tokens = n_tokens

@@ -9,6 +9,11 @@ class MediaFetchError(MediaError, URLError):
     """A media file or URL cannot be read."""
 
     def __init__(self, message: str) -> None:
+        """Describe the failure.
+
+        Args:
+            message: What went wrong. It is also the `reason`, as in any `URLError`.
+        """
         super().__init__(message)
         self.reason = message
 

@@ -61,7 +61,11 @@ def attach(route: Callable[[Any], object]) -> None:
 
 
 def set_verbosity(verbosity: bool | int | str) -> None:
-    """Set the process-wide threshold: 0 (nothing) to 5 (debug), a level's name, True (5) or False (1)."""
+    """Set the log level of the whole process, until the next `Llama` is made.
+
+    Args:
+        verbosity: 0 to 5, or "none", "error", "warn", "info", "trace" or "debug". True is 5, and False is 1.
+    """
     global _verbosity
     if isinstance(verbosity, str):
         verbosity = _parse_verbosity(verbosity)
@@ -74,6 +78,7 @@ def set_verbosity(verbosity: bool | int | str) -> None:
 
 
 def get_verbosity() -> int:
+    """The log level of the process, from 0 (nothing) to 5 (debug)."""
     return _verbosity
 
 

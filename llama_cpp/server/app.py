@@ -17,9 +17,14 @@ def create_app(
     server_settings: ServerSettings | None = None,
     model_settings: list[ModelSettings] | None = None,
 ) -> FastAPI:
-    """Load the first model, which the application's shutdown frees.
+    """Make the application and load its first model, which the application's shutdown frees.
 
     The file that CONFIG_FILE names wins over the arguments. With neither, the environment gives the settings.
+
+    Args:
+        settings: The options of the server and of its one model, in place of the other two.
+        server_settings: The server's options. They need `model_settings`.
+        model_settings: The options of each model. The first is the default.
     """
     config_file = os.getenv("CONFIG_FILE")
     if config_file or (settings is None and server_settings is None and model_settings is None):

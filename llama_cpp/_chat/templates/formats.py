@@ -36,6 +36,11 @@ _GUESSES = {
 
 
 def guess_chat_format_from_gguf_metadata(metadata: Mapping[str, str]) -> str | None:
+    """The name of the format whose template is the GGUF's to the letter, or None.
+
+    Args:
+        metadata: The GGUF's keys and values, as in `Llama.metadata`.
+    """
     return _GUESSES.get(metadata.get("tokenizer.chat_template", ""))
 
 
@@ -53,6 +58,12 @@ class Layout:
     closes_empty_turns: bool = False
 
     def __call__(self, messages: list[Any], **kwargs: Any) -> ChatFormatterResponse:
+        """Write the prompt.
+
+        Args:
+            messages: The conversation. Roles that the format does not know are left out.
+            **kwargs: `add_generation_prompt=False` leaves off the cue. Any other is ignored.
+        """
         known = (*self.turns, "system")
         said = [(m["role"], text_of(m)) for m in checked_messages(messages) if m["role"] in known]
         system = next((text for role, text in said if role == "system"), "") or self.system

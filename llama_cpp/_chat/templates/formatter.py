@@ -12,7 +12,14 @@ from . import jinja
 
 @dataclass
 class ChatFormatterResponse:
-    """A prompt and what ends its reply. With `added_special`, tokenizing adds no BOS: the text has its own."""
+    """A prompt and what ends its reply.
+
+    Args:
+        prompt: The text that the model continues.
+        stop: Strings that end the reply, beside the caller's.
+        stopping_criteria: Functions from `(input_ids, logits)` to whether to stop.
+        added_special: The text has its own BOS, so tokenizing adds none.
+    """
 
     prompt: str
     stop: str | list[str] | None = None
@@ -21,9 +28,16 @@ class ChatFormatterResponse:
 
 
 class ChatFormatter(Protocol):
-    """Called with the messages, the four tool keywords and the template's variables."""
+    """Whatever turns a conversation into a prompt."""
 
-    def __call__(self, *, messages: list[Any], **kwargs: Any) -> ChatFormatterResponse: ...
+    def __call__(self, *, messages: list[Any], **kwargs: Any) -> ChatFormatterResponse:
+        """Write the prompt.
+
+        Args:
+            messages: The conversation.
+            **kwargs: `tools`, `tool_choice`, `functions`, `function_call` and the template's variables.
+        """
+        ...
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,15 @@ class TemplateFormatter(ChatFormatter):
         add_generation_prompt: bool = True,
         stop_token_ids: list[int] | None = None,
     ) -> None:
+        """Keep a template and what it needs of the vocabulary.
+
+        Args:
+            template: Jinja text.
+            eos_token: The text of the token that ends a turn. The template sees it, and it stops the reply.
+            bos_token: The text of the token that begins a prompt, for the template.
+            add_generation_prompt: Have the template open the assistant's turn, unless a call says otherwise.
+            stop_token_ids: Further tokens that end the reply.
+        """
         if not isinstance(template, str):
             raise ArgumentTypeError(f"A chat template must be a string of Jinja, not {type(template).__name__}.")
         self.template = template
@@ -87,6 +110,16 @@ class TemplateFormatter(ChatFormatter):
         tool_choice: Any = None,
         **kwargs: Any,
     ) -> ChatFormatterResponse:
+        """Render the template. Each argument is a variable of it.
+
+        Args:
+            messages: The conversation. Each content is put into a form that the template prints.
+            functions: The older form of `tools`.
+            function_call: The older form of `tool_choice`.
+            tools: Functions that the model may call.
+            tool_choice: Whether it must call one, or which.
+            **kwargs: Further variables. They win over the constructor's.
+        """
         variables = {
             "eos_token": self.eos_token,
             "bos_token": self.bos_token,

@@ -21,11 +21,24 @@ def tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter would escape HTML and sort the keys."""
+    """The templates' filter for JSON. Jinja's own would escape HTML and sort the keys.
+
+    Args:
+        x: The value to write.
+        ensure_ascii: Escape all other characters.
+        indent: Spaces for each level. None writes one line.
+        separators: What follows an item, and what follows a key.
+        sort_keys: Order each object by its keys.
+    """
     return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def strftime_now(f: str) -> str:
+    """The local time, for templates that print the date.
+
+    Args:
+        f: A format of `strftime`.
+    """
     return datetime.now().strftime(f)
 
 

@@ -69,7 +69,23 @@ class MultimodalHandler(Handler):
         mmproj_path: str | os.PathLike[str] | None = None,
         chat_template_name: str | None = None,
     ) -> None:
-        """`mmproj_path` is another name for `clip_model_path`. `batch_max_tokens` has no effect."""
+        """Check that the projector exists. It is loaded later, for the model that uses it.
+
+        Args:
+            clip_model_path: The projector's GGUF file.
+            verbose: Has no effect. Logging follows the model's.
+            use_gpu: Run the encoder on a GPU, if there is one.
+            image_min_tokens: The fewest tokens for a picture, where the projector lets that vary. -1 is its own bound.
+            image_max_tokens: The most tokens for a picture, likewise.
+            chat_template_override: Jinja text in place of the template.
+            batch_max_tokens: Has no effect.
+            extra_template_arguments: Variables for the template. `chat_template_kwargs` wins over them.
+            mmproj_path: Another name for `clip_model_path`, which it wins over.
+            chat_template_name: One of the GGUF's named templates, for the handlers that render those.
+
+        Raises:
+            ModelLoadError: The file does not exist.
+        """
         path = clip_model_path if mmproj_path is None else mmproj_path
         if not isinstance(path, (str, bytes, os.PathLike)):
             raise ArgumentTypeError(f"{type(self).__name__} needs the path of a projector as clip_model_path.")
@@ -93,7 +109,16 @@ class MultimodalHandler(Handler):
         cache_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> Self:
-        """A handler for the projector in a Hugging Face repository whose name matches the glob `filename`."""
+        """A handler for a projector on the Hugging Face Hub.
+
+        Args:
+            repo_id: The repository, as "owner/name".
+            filename: A name or glob that matches one of its files.
+            local_dir: A folder to put the file in, in place of the Hub's cache.
+            local_dir_use_symlinks: Has no effect.
+            cache_dir: Where the Hub's cache is.
+            **kwargs: The constructor's options.
+        """
         from ..._hub import download
 
         return cls(clip_model_path=download(repo_id, filename, local_dir=local_dir, cache_dir=cache_dir), **kwargs)
@@ -149,10 +174,19 @@ class MultimodalHandler(Handler):
 
     @staticmethod
     def get_image_urls(messages: Sequence[Any]) -> list[Any]:
-        """The source of each picture, in order. If a subclass lists others, its list is all of the media."""
+        """The source of each picture, in order. If a subclass lists others, its list is all of the media.
+
+        Args:
+            messages: The conversation.
+        """
         return [item.source for item in find_items(checked_messages(messages)) if item.kind == "image"]
 
     def load_image(self, image_url: str) -> bytes:
+        """The bytes of a picture's file. A subclass may override it to read other sources.
+
+        Args:
+            image_url: A path, a data URI, or a file or http(s) URL.
+        """
         return self._load_image(image_url)
 
     @staticmethod

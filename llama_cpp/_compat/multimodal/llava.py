@@ -81,12 +81,20 @@ class Llava15ChatHandler(MultimodalHandler):
 
     @staticmethod
     def split_text_on_image_urls(text: str, image_urls: list[str]) -> list[tuple[Literal["text", "image_url"], str]]:
+        """A prompt's pieces in order, each as `("text", piece)` or `("image_url", url)`.
+
+        Args:
+            text: The rendered prompt.
+            image_urls: The URLs to cut it at.
+        """
         urls = sorted(filter(None, image_urls), key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, urls))})", text) if urls else [text]
         return [("image_url" if index % 2 else "text", piece) for index, piece in enumerate(pieces) if piece]
 
 
 class ObsidianChatHandler(Llava15ChatHandler):
+    """For Obsidian, with a prompt format of its own."""
+
     CHAT_FORMAT = _template(
         system=r'"<|im_start|>system\n" ~ whole(content) ~ "\n###\n"',
         user=rf'"<|im_start|>user\n" ~ {_PICTURES_FIRST} ~ "###\n"',
@@ -96,6 +104,8 @@ class ObsidianChatHandler(Llava15ChatHandler):
 
 
 class MoondreamChatHandler(Llava15ChatHandler):
+    """For Moondream, with a prompt format of its own."""
+
     CHAT_FORMAT = _template(
         system='""',
         user=r'urls(content, "\n\n") ~ words(content, "Question: ", "\n\n")',
@@ -105,6 +115,8 @@ class MoondreamChatHandler(Llava15ChatHandler):
 
 
 class Llava16ChatHandler(Llava15ChatHandler):
+    """For LLaVA 1.6, with a prompt format of its own."""
+
     DEFAULT_SYSTEM_MESSAGE: str | None = _CURIOUS_HUMAN + " "
     CHAT_FORMAT = _template(
         system="whole(content)",
@@ -115,6 +127,8 @@ class Llava16ChatHandler(Llava15ChatHandler):
 
 
 class NanoLlavaChatHandler(Llava15ChatHandler):
+    """For nanoLLaVA, with a prompt format of its own."""
+
     DEFAULT_SYSTEM_MESSAGE: str | None = "Answer the question"
     CHAT_FORMAT = _template(
         system=r'"<|im_start|>system\n" ~ whole(content) ~ "<|im_end|>"',
@@ -125,6 +139,8 @@ class NanoLlavaChatHandler(Llava15ChatHandler):
 
 
 class Llama3VisionAlphaChatHandler(Llava15ChatHandler):
+    """For Llama 3 Vision Alpha, with a prompt format of its own."""
+
     DEFAULT_SYSTEM_MESSAGE: str | None = None
     CHAT_FORMAT = _template(
         system='"<|start_header_id|><|eot_id|>"',
@@ -139,6 +155,8 @@ Llama3VisionAlpha = Llama3VisionAlphaChatHandler
 
 
 class MiniCPMv26ChatHandler(Llava15ChatHandler):
+    """For MiniCPM-V 2.6, with a prompt format of its own."""
+
     DEFAULT_SYSTEM_MESSAGE: str | None = "You are a helpful assistant."
     CHAT_FORMAT = _chatml(
         _PICTURES_FIRST, missing_system="You are a helpful assistant.", reply=r'"<|im_start|>assistant\n"'
@@ -146,5 +164,7 @@ class MiniCPMv26ChatHandler(Llava15ChatHandler):
 
 
 class Qwen25VLChatHandler(Llava15ChatHandler):
+    """For Qwen2.5-VL, with a prompt format of its own."""
+
     DEFAULT_SYSTEM_MESSAGE: str | None = "You are a helpful assistant."
     CHAT_FORMAT = _chatml("whole(content)", missing_system="", reply='"<|im_start|>assistant"')

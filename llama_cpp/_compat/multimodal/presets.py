@@ -16,7 +16,7 @@ def _with_variables(options: dict[str, Any], **variables: Any) -> dict[str, Any]
 
 
 class GenericMTMDChatHandler(MTMDChatHandler):
-    """`chat_format` is Jinja text, or None for the GGUF's template."""
+    """For any model, with the GGUF's template or a given one."""
 
     def __init__(
         self,
@@ -26,12 +26,21 @@ class GenericMTMDChatHandler(MTMDChatHandler):
         chat_template_name: str | None = None,
         **kwargs: Any,
     ) -> None:
+        """Choose the template and the projector.
+
+        Args:
+            chat_format: Jinja text, or None for the GGUF's template.
+            mmproj_path: The projector's GGUF file.
+            verbose: Has no effect.
+            chat_template_name: One of the GGUF's named templates.
+            **kwargs: The other options of `MTMDChatHandler`.
+        """
         options = {"chat_template_override": chat_format, **kwargs}
         super().__init__(mmproj_path=mmproj_path, verbose=verbose, chat_template_name=chat_template_name, **options)
 
 
 class Gemma4ChatHandler(MTMDChatHandler):
-    """llama-cpp-python has this class too, so the path comes first and thinking is left to the template."""
+    """For Gemma 4, with the GGUF's template."""
 
     def __init__(
         self,
@@ -42,11 +51,26 @@ class Gemma4ChatHandler(MTMDChatHandler):
         enable_thinking: bool | None = None,
         **kwargs: Any,
     ) -> None:
+        """llama-cpp-python has this class too, so the path comes first.
+
+        Args:
+            clip_model_path: The projector's GGUF file.
+            verbose: Has no effect. Logging follows the model's.
+            use_gpu: Run the encoder on a GPU, if there is one.
+            enable_thinking: The template's variable of that name. None leaves thinking to the template.
+            **kwargs: The other options of `MTMDChatHandler`.
+        """
         super().__init__(clip_model_path, verbose, use_gpu, **_with_variables(kwargs, enable_thinking=enable_thinking))
 
 
 class _Thinking(MTMDChatHandler):
     def __init__(self, enable_thinking: bool = True, **kwargs: Any) -> None:
+        """Choose whether the model thinks.
+
+        Args:
+            enable_thinking: The template's variable of that name, which lets the model think before it answers.
+            **kwargs: The options of `MTMDChatHandler`, with the projector as `clip_model_path` or `mmproj_path`.
+        """
         super().__init__(**_with_variables(kwargs, enable_thinking=enable_thinking))
 
 
@@ -70,7 +94,16 @@ class _NumberedMedia(MTMDChatHandler):
 
 
 class Qwen3VLChatHandler(_NumberedMedia):
+    """For Qwen3-VL, with the GGUF's template."""
+
     def __init__(self, force_reasoning: bool = False, add_vision_id: bool = True, **kwargs: Any) -> None:
+        """Choose how media is labelled and how the reply opens.
+
+        Args:
+            force_reasoning: Open the reply with `<think>`, if the template does not.
+            add_vision_id: Write "Picture 1: " or "Video 1: " before each.
+            **kwargs: The options of `MTMDChatHandler`, with the projector as `clip_model_path` or `mmproj_path`.
+        """
         super().__init__(**kwargs)
         self.force_reasoning, self.add_vision_id = force_reasoning, add_vision_id
 
@@ -85,9 +118,19 @@ class Qwen3VLChatHandler(_NumberedMedia):
 
 
 class Qwen35ChatHandler(_NumberedMedia):
+    """For Qwen 3.5, with the GGUF's template."""
+
     def __init__(
         self, add_vision_id: bool = True, enable_thinking: bool = True, preserve_thinking: bool = False, **kwargs: Any
     ) -> None:
+        """Choose how media is labelled and whether the model thinks.
+
+        Args:
+            add_vision_id: Write "Picture 1: " or "Video 1: " before each.
+            enable_thinking: The template's variable of that name, which lets the model think before it answers.
+            preserve_thinking: The template's variable of that name, which keeps the thoughts of earlier turns.
+            **kwargs: The options of `MTMDChatHandler`, with the projector as `clip_model_path` or `mmproj_path`.
+        """
         super().__init__(
             **_with_variables(kwargs, enable_thinking=enable_thinking, preserve_thinking=preserve_thinking)
         )
@@ -95,42 +138,74 @@ class Qwen35ChatHandler(_NumberedMedia):
 
 
 class LFM25VLChatHandler(MTMDChatHandler):
+    """For LFM2.5-VL, with the GGUF's template."""
+
     def __init__(self, keep_past_thinking: bool = False, **kwargs: Any) -> None:
+        """Choose what the prompt keeps of earlier turns.
+
+        Args:
+            keep_past_thinking: The template's variable of that name, which keeps their thoughts.
+            **kwargs: The options of `MTMDChatHandler`, with the projector as `clip_model_path` or `mmproj_path`.
+        """
         super().__init__(**_with_variables(kwargs, keep_past_thinking=keep_past_thinking))
 
 
 class GraniteDoclingChatHandler(MTMDChatHandler):
+    """For Granite Docling, with the GGUF's template."""
+
     def __init__(self, controls: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        """Choose the template's controls.
+
+        Args:
+            controls: The template's variable of that name. None leaves it undefined.
+            **kwargs: The options of `MTMDChatHandler`, with the projector as `clip_model_path` or `mmproj_path`.
+        """
         super().__init__(**_with_variables(kwargs, controls=controls))
 
 
 class _TokenLimitsFirst(MTMDChatHandler):
     def __init__(self, image_min_tokens: int = -1, image_max_tokens: int = -1, **kwargs: Any) -> None:
+        """Bound the tokens of a picture.
+
+        Args:
+            image_min_tokens: The fewest tokens for a picture, where the projector lets that vary. -1 is its own bound.
+            image_max_tokens: The most tokens for a picture, likewise.
+            **kwargs: The options of `MTMDChatHandler`, with the projector as `clip_model_path` or `mmproj_path`.
+        """
         super().__init__(image_min_tokens=image_min_tokens, image_max_tokens=image_max_tokens, **kwargs)
 
 
-class GLM46VChatHandler(_Thinking): ...
+class GLM46VChatHandler(_Thinking):
+    """For GLM-4.6V, with the GGUF's template."""
 
 
-class MiniCPMv45ChatHandler(_Thinking): ...
+class MiniCPMv45ChatHandler(_Thinking):
+    """For MiniCPM-V 4.5, with the GGUF's template."""
 
 
-class MiniCPMV46ChatHandler(_Thinking): ...
+class MiniCPMV46ChatHandler(_Thinking):
+    """For MiniCPM-V 4.6, with the GGUF's template."""
 
 
-class Step3VLChatHandler(_Thinking): ...
+class Step3VLChatHandler(_Thinking):
+    """For Step3-VL, with the GGUF's template."""
 
 
-class LFM2VLChatHandler(_TokenLimitsFirst): ...
+class LFM2VLChatHandler(_TokenLimitsFirst):
+    """For LFM2-VL, with the GGUF's template."""
 
 
-class PaddleOCRChatHandler(_TokenLimitsFirst): ...
+class PaddleOCRChatHandler(_TokenLimitsFirst):
+    """For PaddleOCR-VL, with the GGUF's template."""
 
 
-class Gemma3ChatHandler(MTMDChatHandler): ...
+class Gemma3ChatHandler(MTMDChatHandler):
+    """For Gemma 3, with the GGUF's template."""
 
 
-class GLM41VChatHandler(MTMDChatHandler): ...
+class GLM41VChatHandler(MTMDChatHandler):
+    """For GLM-4.1V, with the GGUF's template."""
 
 
-class Qwen3ASRChatHandler(MTMDChatHandler): ...
+class Qwen3ASRChatHandler(MTMDChatHandler):
+    """For Qwen3-ASR, with the GGUF's template."""
