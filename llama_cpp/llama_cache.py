@@ -7,11 +7,16 @@ import sys
 import time
 import warnings
 from abc import ABC, abstractmethod
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ._engine import state_file
+from ._engine.sequence import common_prefix
 from ._engine.state import LlamaState, raw_bytes
 from ._errors import StateError
 from ._locks import fork_safe_lock
@@ -23,7 +28,7 @@ _BYTES_PER_INT = 32
 _BYTES_PER_ENTRY = 1024  # the state object, its array objects and its place in the mapping
 _ABANDONED_SECONDS = 3600
 
-# Not an attribute, so that a RAM cache can be pickled and copied. Nothing slow happens under it.
+# Guards each cache's index. Not an attribute, so that caches pickle. No state is read or written under it.
 _ram_lock = fork_safe_lock()
 
 
@@ -31,14 +36,43 @@ def _as_key(tokens: Sequence[int]) -> _Key:
     return tuple(map(int, tokens))
 
 
-def _shared_length(first: _Key, second: _Key) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+class _Index:
+    """A cache's keys, and the bytes that their entries take."""
+
+    def __init__(self, sizes: Iterable[tuple[_Key, int]] = ()) -> None:
+        self.sizes = OrderedDict(sizes)
+        self.total = sum(self.sizes.values())
+        self._sorted = sorted(self.sizes)
+
+    def add(self, key: _Key, size: int) -> None:
+        self.discard(key)
+        insort(self._sorted, key)
+        self.sizes[key] = size
+        self.total += size
+
+    def discard(self, key: _Key) -> None:
+        if key in self.sizes:
+            self.total -= self.sizes.pop(key)
+            del self._sorted[bisect_left(self._sorted, key)]
+
+    def closest(self, wanted: _Key) -> _Key | None:
+        """In sorted order, no key shares a longer prefix with `wanted` than its two neighbours do."""
+        place = bisect_left(self._sorted, wanted)
+        near = [key for key in self._sorted[max(place - 1, 0) : place + 1] if key and key[:1] == wanted[:1]]
+        return max(reversed(near), key=lambda key: common_prefix(np.array(key), np.array(wanted)), default=None)
 
 
-def _closest(keys: Iterable[_Key], wanted: _Key) -> _Key | None:
-    best = max(keys, key=lambda key: _shared_length(key, wanted), default=())
-    return best if _shared_length(best, wanted) else None
+class _Entries(OrderedDict[_Key, LlamaState]):
+    """Programs edit `cache_state` directly. An assignment drops the index, and a removal shows in the length."""
+
+    index: _Index | None = None
+
+    def __setitem__(self, key: _Key, value: LlamaState) -> None:
+        self.index = None
+        super().__setitem__(key, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (list(self.items()),)
 
 
 class BaseLlamaCache(ABC):
@@ -85,7 +119,18 @@ class LlamaRAMCache(BaseLlamaCache):
             capacity_bytes: The most memory that the states may take, with their keys. A larger state is not stored.
         """
         super().__init__(capacity_bytes)
-        self.cache_state: OrderedDict[_Key, LlamaState] = OrderedDict()
+        self.cache_state: OrderedDict[_Key, LlamaState] = _Entries()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, cache_state=_Entries(state["cache_state"]))
+
+    def _index(self) -> _Index:
+        index = getattr(self.cache_state, "index", None)
+        if index is None or len(index.sizes) != len(self.cache_state):
+            index = _Index((key, _footprint(key, state)) for key, state in self.cache_state.items())
+        if isinstance(self.cache_state, _Entries):  # a mapping of the program's own does not report its changes
+            self.cache_state.index = index
+        return index
 
     @property
     def cache_size(self) -> int:
@@ -94,7 +139,7 @@ class LlamaRAMCache(BaseLlamaCache):
 
     def _find_longest_prefix_key(self, key: _Key) -> _Key | None:
         with _ram_lock:
-            return _closest(self.cache_state, key)
+            return self._index().closest(key)
 
     def __getitem__(self, key: Sequence[int]) -> LlamaState:
         with _ram_lock:
@@ -110,12 +155,16 @@ class LlamaRAMCache(BaseLlamaCache):
     def __setitem__(self, key: Sequence[int], value: LlamaState) -> None:
         key = _as_key(key)
         with _ram_lock:
-            self.cache_state.pop(key, None)
-            if _footprint(key, value) <= self.capacity_bytes:
-                self.cache_state[key] = value
-            excess = self.cache_size - self.capacity_bytes
-            while excess > 0 and self.cache_state:
-                excess -= _footprint(*self.cache_state.popitem(last=False))
+            index, entries = self._index(), self.cache_state
+            entries.pop(key, None)
+            index.discard(key)
+            if (size := _footprint(key, value)) <= self.capacity_bytes:
+                entries[key] = value
+                index.add(key, size)
+            while index.total > self.capacity_bytes and entries:
+                index.discard(entries.popitem(last=False)[0])
+            if isinstance(entries, _Entries):
+                entries.index = index
 
 
 LlamaCache = LlamaRAMCache
@@ -123,6 +172,9 @@ LlamaCache = LlamaRAMCache
 
 class LlamaDiskCache(BaseLlamaCache):
     """Keeps each state in a file, and drops the least recently used. Threads and processes may share the folder."""
+
+    _index = _Index()  # the least recently used first; replaced at the first use
+    _stamp = _uses_left = 0
 
     def __init__(self, cache_dir: str | Path = ".cache/llama_cache", capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
         """Open a folder, with the states that it already holds.
@@ -141,16 +193,22 @@ class LlamaDiskCache(BaseLlamaCache):
         return sum(status.st_size for status in self._files(".state").values())
 
     def _find_longest_prefix_key(self, key: _Key) -> _Key | None:
-        return _closest(self._read_keys(), key)
+        with self._indexed() as index:
+            return index.closest(key)
 
     def __getitem__(self, key: Sequence[int]) -> LlamaState:
-        wanted = _as_key(key)
-        keys = self._read_keys()
-        while (found := _closest(keys, wanted)) is not None:
-            keys.remove(found)
-            if state := self._load(self._path(found)):
+        wanted, unreadable = _as_key(key), []
+        while True:
+            with self._indexed() as index:
+                for found in unreadable:
+                    index.discard(found)
+                if (closest := index.closest(wanted)) is None:
+                    raise KeyError("Key not found")
+                index.sizes.move_to_end(closest)
+                _touch(path := self._path(closest))
+            if state := self._load(path):
                 return state
-        raise KeyError("Key not found")
+            unreadable.append(closest)
 
     def __contains__(self, key: Sequence[int]) -> bool:
         try:
@@ -164,11 +222,14 @@ class LlamaDiskCache(BaseLlamaCache):
         parts = state_file.encode(key, value)
         if sum(map(len, parts)) <= self.capacity_bytes:
             try:
-                self._store(self._path(key), parts)
+                self._store(key, parts)
             except OSError as error:
                 # The completion that is being saved has succeeded, and should not be lost to a full disk.
                 warnings.warn(f"The state was not cached: {error}", RuntimeWarning, stacklevel=2)
-        self._trim()
+        with self._indexed() as index:
+            while index.total > self.capacity_bytes and index.sizes:
+                _remove(self._path(oldest := next(iter(index.sizes))))
+                index.discard(oldest)
 
     def _path(self, key: _Key) -> Path:
         return self._folder / f"llama-{hashlib.sha256(raw_bytes(key, '<i8')).hexdigest()[:32]}.state"
@@ -181,13 +242,31 @@ class LlamaDiskCache(BaseLlamaCache):
                 found[path] = path.stat()
         return dict(sorted(found.items(), key=lambda entry: entry[1].st_mtime_ns))
 
-    def _read_keys(self) -> list[_Key]:
-        keys = {}
-        for path in self._files(".state"):
+    @contextlib.contextmanager
+    def _indexed(self) -> Iterator[_Index]:
+        """The folder's entries. Each use stamps the folder's time, so another stamp means that it must be listed.
+
+        A change at the very moment of a use goes unseen, so it is also listed now and then: a few files for each use.
+        """
+        with _ram_lock:
+            if self._uses_left <= 0 or _modified(self._folder) != self._stamp:
+                self._index = self._list()
+                self._uses_left = len(self._index.sizes)
+            self._uses_left -= 1
+            yield self._index
+            _touch(self._folder)
+            self._stamp = _modified(self._folder)
+
+    def _list(self) -> _Index:
+        files, keys = self._files(".state"), {}
+        for path in files:
             with contextlib.suppress(OSError, StateError):
                 keys[path] = self._keys.get(path) or self._read_key(path)
+        for path, status in (files | self._files(".*.partial")).items():
+            if path not in keys and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                _remove(path)
         self._keys = keys
-        return list(keys.values())
+        return _Index((key, files[path].st_size) for path, key in keys.items())
 
     @staticmethod
     def _read_key(path: Path) -> _Key:
@@ -197,36 +276,33 @@ class LlamaDiskCache(BaseLlamaCache):
     def _load(self, path: Path) -> LlamaState | None:
         try:
             with path.open("rb") as file:
-                state = state_file.read_state(file)
+                return state_file.read_state(file)
         except OSError:
             return None
         except StateError:
             _remove(path)
             return None
-        _touch(path)
-        return state
 
-    def _store(self, path: Path, parts: list[bytes | memoryview]) -> None:
+    def _store(self, key: _Key, parts: list[bytes | memoryview]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+        partial = self._path(key).with_suffix(f".{os.urandom(8).hex()}.partial")
         try:
-            with partial.open("xb") as file:
+            with self._indexed():
+                partial.touch(exist_ok=False)
+            with partial.open("wb") as file:
                 file.writelines(parts)
-            _touch(partial)
-            partial.replace(path)
+            with self._indexed() as index:
+                _touch(partial)
+                partial.replace(self._path(key))
+                index.add(key, sum(map(len, parts)))
         finally:
             _remove(partial)
 
-    def _trim(self) -> None:
-        for path, status in self._files(".*.partial").items():
-            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                _remove(path)
-        files = self._files(".state")
-        excess = sum(status.st_size for status in files.values()) - self.capacity_bytes
-        for path, status in files.items():
-            if excess > 0:
-                _remove(path)
-                excess -= status.st_size
+
+def _modified(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime_ns
+    return 0
 
 
 def _touch(path: Path) -> None:

@@ -1,6 +1,9 @@
 import os
 import pickle
+import random
+import sys
 import tracemalloc
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -80,6 +83,76 @@ def test_cache_state_is_the_cache_and_it_pickles():
     cache.cache_state.clear()
     assert cache.cache_size == 0
     assert [1] not in cache
+
+
+@pytest.mark.parametrize("mapping", ["its own", "unpickled", "the program's"])
+def test_look_ups_follow_direct_edits_of_cache_state(mapping):
+    rng, cache = random.Random(0), LlamaRAMCache(150_000)
+    if mapping == "unpickled":
+        assert b"_Entries" not in pickle.dumps(cache)
+        cache = pickle.loads(pickle.dumps(cache))
+    entries = cache.cache_state
+    if mapping == "the program's":
+        entries = cache.cache_state = OrderedDict()
+
+    def key():
+        return tuple(rng.choices([-1, 0, 1], k=rng.randrange(5)))
+
+    def shared(a, b):
+        return sum(a[:n] == b[:n] for n in range(1, min(len(a), len(b)) + 1))
+
+    edits = [
+        lambda: entries.update({key(): state(0, rng.randrange(20_000))}),
+        lambda: entries.setdefault(key(), state(0)),
+        lambda: entries.pop(key(), None),
+        lambda: entries and entries.popitem(),
+        lambda: rng.random() < 0.1 and entries.clear(),
+    ]
+    for _ in range(1500):
+        for edit in rng.choices(edits, k=rng.randrange(3)):
+            edit()
+        wanted = key()
+        best = max((shared(stored, wanted) for stored in entries), default=0)
+        assert shared(cache._find_longest_prefix_key(wanted) or (), wanted) == best
+        before = set(entries)
+        cache[key()] = state(0)
+        assert cache.cache_size <= 150_000
+        assert before <= set(entries) or cache.cache_size > 125_000, "it dropped more than it had to"
+
+
+def test_the_cost_of_a_use_does_not_grow_with_the_entries(make):
+    def calls(count):
+        cache, made = make(count * 2000), 0  # full half-way, so that entries are dropped too
+
+        def note(*_):
+            nonlocal made
+            made += 1
+
+        sys.setprofile(note)
+        try:
+            for index in range(count):
+                key = [count] * 200 + [index]
+                assert (key in cache) == (index > 0)
+                cache[key] = state(index, size=3000)
+        finally:
+            sys.setprofile(None)
+        return made
+
+    make = make if make is not LlamaRAMCache else lambda capacity: LlamaRAMCache(capacity * 3)
+    assert calls(30) * 13 > calls(300)
+
+
+def test_caches_on_one_folder_see_each_others_entries_and_uses(tmp_path):
+    first, second = LlamaDiskCache(tmp_path, 420_000), LlamaDiskCache(tmp_path, 420_000)
+    for token in range(40):
+        first[[token]] = state(token)
+    assert second[[0]].seed == 0
+    for token in range(40, 60):
+        writer, reader = (first, second) if token % 2 else (second, first)
+        writer[[token]] = state(token)
+        assert reader[[token]].seed == token
+        assert reader.cache_size <= 420_000
+    assert [token for token in range(60) if [token] not in first] == list(range(1, 21))
 
 
 def test_any_damage_to_an_entry_is_a_miss(tmp_path):
