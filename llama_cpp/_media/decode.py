@@ -39,6 +39,12 @@ def check_count(items: Sequence[Item]) -> None:
 
 def check_fit(pieces: Pieces, projector: Projector, n_ctx: int) -> None:
     """Refuse many pictures before they are preprocessed, which can take 50 MB for each, however small."""
+    # mtmd's own tokenizing cannot be stopped, so it gets no more text than fits.
+    texts = [piece for piece in pieces if isinstance(piece, Text)]
+    if sum(len(text) for text, _ in texts) > n_ctx:
+        tokens = sum(len(projector.model.tokenize(text, False, special)) for text, special in texts)
+        if tokens > n_ctx:
+            raise ContextLengthError(f"Prompt exceeds n_ctx: {tokens} > {n_ctx}, in its text alone.")
     count = sum(isinstance(piece, Bitmap) for piece in pieces)
     if count > _FEW_PICTURES and (cells := cells_without_sound(projector, pieces)) > n_ctx:
         raise ContextLengthError(

@@ -5,6 +5,7 @@ import hashlib
 import os
 from array import array
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
 
 from .. import llama_cpp as raw
@@ -18,7 +19,7 @@ from .rehearsal import rehearse_adapter
 _load = Function("shim_model_load", c_void_p, c_char_p, c_void_p, c_void_p)
 _learned_positions = Function("shim_model_learned_positions", c_void_p)
 _rank_scores = Function("shim_model_rank_scores", c_void_p)
-_tokenize = Function("shim_tokenize", c_void_p, c_char_p, c_int64, c_void_p, c_int32, c_bool, c_bool)
+_tokenize = Function("shim_tokenize", c_void_p, c_char_p, c_int64, c_void_p, c_int32, c_bool, c_bool, c_void_p)
 _pieces = Function("shim_pieces", c_void_p, c_void_p, c_int64, c_bool)
 _end_tokens = Function("shim_end_tokens", c_void_p)
 _load_lora = Function("shim_lora_load", c_void_p, c_void_p, c_char_p, c_void_p)
@@ -163,11 +164,13 @@ class Model:
         capacity = min(len(text), 2**26) + 8
         while True:
             tokens = array("i", [0]) * capacity
-            with self.handle.lock:
-                count = _tokenize(self.handle, text, len(text), tokens.buffer_info()[0], capacity, add_bos, special)
-            if count <= capacity:
-                return tokens[:count].tolist()
-            capacity = count
+            out, watch = tokens.buffer_info()[0], self.closing.address
+            # It starts again if a signal's handler lets the program go on. After a close, that raises.
+            with self.handle.lock, suppress(Interrupted):
+                count = _tokenize(self.handle, text, len(text), out, capacity, add_bos, special, watch)
+                if count <= capacity:
+                    return tokens[:count].tolist()
+                capacity = count
 
     def detokenize(self, tokens: Iterable[int], special: bool = False) -> bytes:
         ids = self.checked_tokens(tokens)

@@ -28,7 +28,7 @@ _load = Function("shim_projector_load", c_void_p, c_char_p, c_int64, c_void_p, c
 _from_rgb = Function("shim_bitmap_from_rgb", c_void_p, c_uint32, c_uint32, c_char_p)
 _from_samples = Function("shim_bitmap_from_samples", c_void_p, c_void_p, c_int64)
 _set_id = Function("shim_bitmap_set_id", c_void_p, c_char_p)
-_create_chunks = Function("shim_chunks_create", c_void_p, c_void_p, c_void_p, c_int64, c_bool)
+_create_chunks = Function("shim_chunks_create", c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_bool)
 _encode = Function("shim_chunk_encode", c_void_p, c_void_p, c_void_p, c_int64, c_void_p)
 _decode = Function("shim_chunk_decode", c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32, c_void_p)
 
@@ -192,6 +192,7 @@ class Projector:
                     "chunks",
                     _create_chunks,
                     self.handle,
+                    self.model.handle,
                     address_of(pointers),
                     len(parts),
                     add_special,

@@ -1,10 +1,11 @@
 #include "shim.h"
-#include "stack.h"
+#include "tokenizer.h"
 
 #include "llama-adapter.h"
 #include "llama-model.h"
 #include "llama.h"
 
+#include <algorithm>
 #include <limits>
 
 using shim::require;
@@ -77,20 +78,18 @@ SHIM_API int64_t shim_model_rank_scores(const llama_model * model) {
 
 // Returns the count of tokens, which were stored only if it is at most `capacity`.
 SHIM_API int64_t shim_tokenize(const llama_model * model, const char * text, int64_t size, llama_token * out,
-                               int32_t capacity, bool add_special, bool parse_special) {
+                               int32_t capacity, bool add_special, bool parse_special, const int32_t * flag) {
     return shim::guarded([&]() -> int64_t {
+        shim::Watch watch(flag);
         const llama_vocab * vocab = tokenizer_of(model);
         require(size < std::numeric_limits<int32_t>::max() / 4, shim::invalid_argument,
                 "The text is too long to tokenize at once. Split it.");
         if (add_special) {
             check_added_tokens(vocab);
         }
-        const bool uses_regex = llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_BPE;
-        int64_t count = 0;
-        shim::with_stack_for(uses_regex ? shim::longest_stretch({text, size_t(size)}) : 0, [&] {
-            count = llama_tokenize(vocab, text, size, out, capacity, add_special, parse_special);
-        });
-        return std::abs(count);
+        const auto tokens = shim::tokenize(model, {text, size_t(size)}, add_special, parse_special);
+        std::copy_n(tokens.begin(), std::min<size_t>(tokens.size(), capacity), out);
+        return tokens.size();
     });
 }
 

@@ -1,5 +1,6 @@
 #include "shim.h"
 #include "stack.h"
+#include "tokenizer.h"
 
 #include "ggml-cpp.h"
 #include "mtmd-helper.h"
@@ -7,6 +8,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <vector>
 
 using shim::require;
@@ -64,21 +66,32 @@ SHIM_API int64_t shim_bitmap_set_id(mtmd_bitmap * bitmap, const char * id) {
     return shim::guarded([&] { mtmd_bitmap_set_id(bitmap, id); });
 }
 
-SHIM_API int64_t shim_chunks_create(mtmd_input_chunks ** out, const mtmd_context * projector,
-                                    const mtmd_input_part * const * parts, int64_t n_parts, bool add_special) {
+SHIM_API int64_t shim_chunks_create(mtmd_input_chunks ** out, const mtmd_context * projector, const llama_model * model,
+                                    const mtmd_input_part * const * given, int64_t n_given, bool add_special) {
     return shim::guarded([&] {
+        // Deques, because mtmd takes pointers to their elements.
+        std::deque<mtmd_input_text> texts;
+        std::deque<mtmd_input_part> text_parts;
+        std::vector<const mtmd_input_part *> parts;
         size_t stretch = 0;
-        for (int64_t i = 0; i < n_parts; i++) {
-            if (const mtmd_input_text * text = parts[i]->text) {
-                stretch += shim::longest_stretch({text->text, text->text_len});
+        for (int64_t i = 0; i < n_given; i++) {
+            if (const mtmd_bitmap * bitmap = given[i]->bitmap) {
+                require(!mtmd_bitmap_is_audio(bitmap) || mtmd_bitmap_get_nx(bitmap) > 1, shim::failed,
+                        "the sound is too short");
+                parts.push_back(given[i]);
+                continue;
             }
-            const mtmd_bitmap * bitmap = parts[i]->bitmap;
-            require(!bitmap || !mtmd_bitmap_is_audio(bitmap) || mtmd_bitmap_get_nx(bitmap) > 1, shim::failed,
-                    "the sound is too short");
+            const mtmd_input_text & whole = *given[i]->text;
+            for (auto text : shim::split_at_special_tokens(model, {whole.text, whole.text_len}, whole.parse_special)) {
+                stretch = std::max(stretch, shim::longest_stretch(text));
+                texts.push_back({text.data(), text.size(), false, whole.parse_special});
+                text_parts.push_back({&texts.back(), nullptr});
+                parts.push_back(&text_parts.back());
+            }
         }
         *out = mtmd_input_chunks_init();
         shim::with_stack_for(stretch, [&] {
-            if (mtmd_tokenize_from_parts(projector, *out, parts, n_parts, add_special) != 0) {
+            if (mtmd_tokenize_from_parts(projector, *out, parts.data(), parts.size(), add_special) != 0) {
                 shim::Watch::fail();
             }
         });
