@@ -18,7 +18,7 @@ endfunction()
 
 set(lib llama_cpp/lib)
 shared_libraries_below("${PROJECT_SOURCE_DIR}" libraries)
-foreach(library IN LISTS libraries ITEMS llama-rehearsal ${rpc_worker})
+foreach(library IN LISTS libraries ITEMS llama-preflight ${rpc_worker})
     # A wheel would store each link of a versioned chain as a copy.
     set_property(TARGET ${library} PROPERTY VERSION)
     set_property(TARGET ${library} PROPERTY SOVERSION)

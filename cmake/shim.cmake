@@ -21,9 +21,9 @@ find_package(Threads REQUIRED)
 target_link_libraries(llama-shim PRIVATE shim-common mtmd Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(llama-shim shim-common PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
-add_executable(llama-rehearsal "${PROJECT_SOURCE_DIR}/llama_cpp/_native/shim/rehearsal/main.cpp")
-target_link_libraries(llama-rehearsal PRIVATE mtmd)
-target_compile_features(llama-rehearsal PRIVATE cxx_std_17)
+add_executable(llama-preflight "${PROJECT_SOURCE_DIR}/llama_cpp/_native/shim/preflight/main.cpp")
+target_link_libraries(llama-preflight PRIVATE mtmd)
+target_compile_features(llama-preflight PRIVATE cxx_std_17)
 
 if(MSVC)
     # The default, /EHsc, assumes that extern "C" functions never throw. llama.cpp's do.

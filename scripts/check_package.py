@@ -41,9 +41,9 @@ def problems(portable):
     if portable and sum("ggml-cpu-" in name for name in libraries) < 2:
         yield "the CPU variants are missing"
 
-    rehearsal = subprocess.run([LIB / "llama-rehearsal", "model", LIB], input="", capture_output=True, text=True)
-    if "started" not in rehearsal.stdout:
-        yield f"llama-rehearsal does not start: {rehearsal.stderr}"
+    preflight = subprocess.run([LIB / "llama-preflight", "model", LIB], input="", capture_output=True, text=True)
+    if "started" not in preflight.stdout:
+        yield f"llama-preflight does not start: {preflight.stderr}"
     info = subprocess.run([sys.executable, "-I", "-m", "llama_cpp", "info"], capture_output=True, text=True)
     if not re.search(r"^device: +CPU", info.stdout, re.MULTILINE):
         yield f"no CPU backend was loaded: {info.stdout}{info.stderr}"

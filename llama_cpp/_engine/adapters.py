@@ -9,7 +9,7 @@ from .._errors import ArgumentTypeError, InvalidArgumentError
 from .._native.handle import Handle
 from .._native.model import Model
 from .._native.params import real_number
-from .._native.rehearsal import file_identity
+from .._native.preflight import file_identity
 
 
 class Adapters(NamedTuple):

@@ -17,7 +17,7 @@ from .files import checked_gguf
 from .handle import Handle
 from .model import Model
 from .params import context_params, model_params
-from .rehearsal import rehearse_heads
+from .preflight import preflight_heads
 
 _new = Function("shim_heads_new", c_void_p, c_void_p, c_void_p, c_void_p)
 _free = Function("shim_heads_free", c_void_p)
@@ -46,7 +46,7 @@ class Heads:
         for_model, for_context = model_params(options), _context_params(target, options, settings.is_eagle)
         self.model = target.model
         is_built_in = path == self.model.path and self.model.params.load_mtp
-        rehearse_heads(
+        preflight_heads(
             (self.model.path, self.model.params, target.params), None if is_built_in else path, for_model, for_context
         )
         if not is_built_in:

@@ -12,8 +12,8 @@ from .files import checked_gguf
 from .log import logger
 from .model import Model
 from .params import context_params, model_params, sized, whole_number
+from .preflight import preflight_model
 from .process import start_backend
-from .rehearsal import rehearse_model
 
 _MAX_LAYERS = 512
 
@@ -23,7 +23,7 @@ def load(options: Mapping[str, Any]) -> Context:
     start_backend()
     for_model, for_context = model_params(options), context_params(options)
     path = checked_gguf(options["model_path"], "Model")
-    rehearse_model(path, for_model, sized(for_context, 0))
+    preflight_model(path, for_model, sized(for_context, 0))
     if numa := whole_number("numa", options["numa"] or 0, 0, raw.GGML_NUMA_STRATEGY_COUNT - 1):
         raw.llama_numa_init(numa)
     place_layers(path, options, for_model, for_context)

@@ -13,8 +13,8 @@ from .._errors import AdapterLoadError, ArgumentTypeError, EngineError, InvalidT
 from .bridge import Flag, Function, Interrupted, take_text
 from .files import checked_gguf
 from .handle import Handle
+from .preflight import preflight_adapter
 from .process import start_backend
-from .rehearsal import rehearse_adapter
 
 _load = Function("shim_model_load", c_void_p, c_char_p, c_void_p, c_void_p)
 _learned_positions = Function("shim_model_learned_positions", c_void_p)
@@ -193,7 +193,7 @@ class Model:
         failure = f"Failed to initialize LoRA adapter from lora path: {path}."
         try:
             name = checked_gguf(path, "LoRA", AdapterLoadError)
-            rehearse_adapter(name)
+            preflight_adapter(name)
             return Handle.create(
                 "lora",
                 load_watched(_load_lora, self.closing),

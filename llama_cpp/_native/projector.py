@@ -22,7 +22,7 @@ from .files import checked_gguf
 from .handle import Handle
 from .model import Model, load_watched
 from .params import whole_number
-from .rehearsal import file_identity, rehearse_projector
+from .preflight import file_identity, preflight_projector
 
 _load = Function("shim_projector_load", c_void_p, c_char_p, c_int64, c_void_p, c_void_p, c_void_p)
 _from_rgb = Function("shim_bitmap_from_rgb", c_void_p, c_uint32, c_uint32, c_char_p)
@@ -149,7 +149,7 @@ class Projector:
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads, params.flash_attn_type = bool(use_gpu), n_threads, flash_attn_type
         params.image_min_tokens, params.image_max_tokens = least, most
-        rehearse_projector(path, least, most)
+        preflight_projector(path, least, most)
         try:
             handle = Handle.create(
                 "projector",

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from .. import mtmd_cpp as mtmd
 from .bridge import Function, take_text
 from .files import checked_gguf
+from .preflight import preflight_projector
 from .process import start_backend
-from .rehearsal import rehearse_projector
 
 
 class Device(NamedTuple):
@@ -34,7 +34,7 @@ def devices() -> list[Device]:
 def projector_inputs(path: str) -> list[str]:
     """Which of "image" and "audio" the projector takes. Its weights are not read."""
     start_backend()
-    rehearse_projector(checked_gguf(path, "Projector"), -1, -1)
+    preflight_projector(checked_gguf(path, "Projector"), -1, -1)
     abilities = mtmd.mtmd_get_cap_from_file(os.fsencode(path))
     return [kind for kind, able in (("image", abilities.inp_vision), ("audio", abilities.inp_audio)) if able]
 

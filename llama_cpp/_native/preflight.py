@@ -14,16 +14,16 @@ from .. import llama_cpp as raw
 from .._errors import ModelLoadError
 from .log import logger
 
-_PROGRAM = "llama-rehearsal.exe" if sys.platform == "win32" else "llama-rehearsal"
+_PROGRAM = "llama-preflight.exe" if sys.platform == "win32" else "llama-preflight"
 _TIMEOUT_SECONDS = 120
 _QUIET = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 
 
-def rehearse_model(path: str, model: raw.llama_model_params, context: raw.llama_context_params) -> None:
-    _rehearse("model", _load_settings(model, context), path, file_identity(path))
+def preflight_model(path: str, model: raw.llama_model_params, context: raw.llama_context_params) -> None:
+    _preflight("model", _load_settings(model, context), path, file_identity(path))
 
 
-def rehearse_heads(
+def preflight_heads(
     target: tuple[str, raw.llama_model_params, raw.llama_context_params],
     path: str | None,
     model: raw.llama_model_params,
@@ -33,7 +33,7 @@ def rehearse_heads(
     settings = _load_settings(*target[1:]) + os.fsencode(target[0]) + b"\0" + _load_settings(model, context)
     if path is None:
         settings, path = settings + b"\0", target[0]  # the child reads an empty path, and errors name the target's
-    _rehearse("heads", settings, path, file_identity(target[0]) + file_identity(path))
+    _preflight("heads", settings, path, file_identity(target[0]) + file_identity(path))
 
 
 def _load_settings(model: raw.llama_model_params, context: raw.llama_context_params) -> bytes:
@@ -44,13 +44,13 @@ def _load_settings(model: raw.llama_model_params, context: raw.llama_context_par
     return flags + bytes(context) + b"".join(overrides) + bytes(raw.llama_model_kv_override())
 
 
-def rehearse_projector(path: str, image_min_tokens: int, image_max_tokens: int) -> None:
+def preflight_projector(path: str, image_min_tokens: int, image_max_tokens: int) -> None:
     settings = struct.pack("=iiQ", image_min_tokens, image_max_tokens, os.path.getsize(path))
-    _rehearse("projector", settings, path, file_identity(path))
+    _preflight("projector", settings, path, file_identity(path))
 
 
-def rehearse_adapter(path: str) -> None:
-    _rehearse("adapter", b"", path, file_identity(path))
+def preflight_adapter(path: str) -> None:
+    _preflight("adapter", b"", path, file_identity(path))
 
 
 def file_identity(path: str) -> tuple[int, ...]:
@@ -59,7 +59,7 @@ def file_identity(path: str) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=32)
-def _rehearse(kind: str, settings: bytes, path: str, _identity: tuple[int, ...]) -> None:
+def _preflight(kind: str, settings: bytes, path: str, _identity: tuple[int, ...]) -> None:
     import subprocess
 
     folder = _library.library_folder()

@@ -1,4 +1,4 @@
-// Loads a file's metadata and builds its graph without weights, in a process that may die. See rehearsal.py.
+// Loads a file's metadata and builds its graph without weights, in a process that may die. See preflight.py.
 #include "gguf.h"
 #include "llama.h"
 #include "mtmd.h"
@@ -37,7 +37,7 @@ std::string read_path() {
     std::_Exit(1);
 }
 
-// These pass the load and abort in the first computation, which a rehearsal without weights never reaches.
+// These pass the load and abort in the first computation, which a preflight without weights never reaches.
 void check_value(const std::string & key, double value) {
     const auto mentions = [&](const char * word) { return key.find(word) != std::string::npos; };
     if ((mentions("epsilon") && !(value >= 0)) || ((mentions("min_pixels") || mentions("max_pixels")) && value < 1)) {
@@ -50,7 +50,7 @@ const gguf_context * read_metadata(const std::string & path) {
 }
 
 // With a `target` the model drafts for it. An empty path then stands for the target's own model.
-llama_context * rehearse_model(llama_context * target = nullptr) {
+llama_context * preflight_model(llama_context * target = nullptr) {
     auto model_params = llama_model_default_params();
     model_params.vocab_only = read<bool>();
     model_params.load_mtp = read<bool>();
@@ -73,9 +73,9 @@ llama_context * rehearse_model(llama_context * target = nullptr) {
 }
 
 // Most architectures abort when they are asked for the hidden states that EAGLE reads.
-void rehearse_heads() {
-    llama_context * target = rehearse_model();
-    const llama_context * heads = target ? rehearse_model(target) : nullptr;
+void preflight_heads() {
+    llama_context * target = preflight_model();
+    const llama_context * heads = target ? preflight_model(target) : nullptr;
     if (!heads) {
         return;
     }
@@ -107,7 +107,7 @@ void check_vision_shape(const gguf_context * file) {
     }
 }
 
-void rehearse_projector() {
+void preflight_projector() {
     auto params = mtmd_context_params_default();
     params.use_gpu = false;
     params.image_min_tokens = read<int32_t>();
@@ -136,7 +136,7 @@ void rehearse_projector() {
 }
 
 // The reads of llama.cpp's adapter loader that abort on a value of another type.
-void rehearse_adapter() {
+void preflight_adapter() {
     const gguf_context * file = read_metadata(read_path());
     if (!file) {
         return;
@@ -180,13 +180,13 @@ int main(int argc, char ** argv) {
     try {
         const std::string kind = argv[1];
         if (kind == "model") {
-            rehearse_model();
+            preflight_model();
         } else if (kind == "heads") {
-            rehearse_heads();
+            preflight_heads();
         } else if (kind == "projector") {
-            rehearse_projector();
+            preflight_projector();
         } else {
-            rehearse_adapter();
+            preflight_adapter();
         }
     } catch (const std::exception &) {
         // The real load fails the same way, and reports it.
