@@ -28,7 +28,13 @@ if(GGML_BACKEND_DL AND NOT WIN32)
     target_compile_definitions(ggml INTERFACE GGML_BACKEND_SHARED)
 endif()
 
+set(ggml_source "${LLAMA_CPP_SOURCE_DIR}/ggml/src")
+get_directory_property(cpu_backends DIRECTORY "${ggml_source}" BUILDSYSTEM_TARGETS)
+list(FILTER cpu_backends INCLUDE REGEX "^ggml-cpu")
+list(FILTER cpu_backends EXCLUDE REGEX "-feats$")
+
 include(cmake/patches.cmake)
+include(cmake/memory.cmake)
 include(cmake/shim.cmake)
 include(cmake/rpc.cmake)
 include(cmake/install.cmake)

@@ -4,12 +4,8 @@ if(EXISTS "${LLAMA_CPP_SOURCE_DIR}/.git" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "
     return()
 endif()
 
-set(ggml_source "${LLAMA_CPP_SOURCE_DIR}/ggml/src")
-get_directory_property(backends DIRECTORY "${ggml_source}" BUILDSYSTEM_TARGETS)
-list(FILTER backends INCLUDE REGEX "^ggml-cpu")
-list(FILTER backends EXCLUDE REGEX "-feats$")
 file(GLOB kernels CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/vendor/patches/*.cpp")
-foreach(backend IN LISTS backends)
+foreach(backend IN LISTS cpu_backends)
     target_sources(${backend} PRIVATE ${kernels})
 endforeach()
 set_property(SOURCE "${ggml_source}/ggml-cpu/ggml-cpu.c" DIRECTORY "${ggml_source}"

@@ -129,6 +129,18 @@ class OutOfMemoryError(EngineError, MemoryError):
     """A native allocation failed."""
 
 
+class ModelMemoryError(OutOfMemoryError, ModelLoadError):
+    """A model, its context or its projector does not fit in memory."""
+
+
+class AdapterMemoryError(OutOfMemoryError, AdapterLoadError):
+    """A LoRA adapter does not fit in memory."""
+
+
+def load_error(cause: Exception, message: str) -> ModelLoadError:
+    return (ModelMemoryError if isinstance(cause, MemoryError) else ModelLoadError)(message)
+
+
 def too_long(n_tokens: int | str, n_ctx: int, advice: str, kind: type[LlamaError] = ContextLengthError) -> LlamaError:
     """In the words that programs look for. `n_tokens` is a count, or else describes the input."""
     error = kind(f"Requested tokens ({n_tokens}) exceed context window of {n_ctx}. {advice}")

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .. import llama_cpp as raw
-from .._errors import EngineError, ModelLoadError
+from .._errors import EngineError, load_error
 from .bridge import Flag, Function
 from .buffers import address_of
 from .handle import Handle
@@ -69,7 +69,7 @@ class Context:
             )
         except EngineError as error:
             model.handle.check_open()
-            raise ModelLoadError(f"Failed to create llama_context: {error}. A smaller n_ctx may help.") from None
+            raise load_error(error, f"Failed to create llama_context: {error}. A smaller n_ctx may help.") from None
         with self.handle.lock:
             context = self.handle.pointer
             self.n_ctx = raw.llama_n_ctx(context)

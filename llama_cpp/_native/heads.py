@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import llama_cpp as raw
-from .._errors import EngineError, InvalidArgumentError
+from .._errors import EngineError, InvalidArgumentError, OutOfMemoryError, load_error
 from . import loading
 from .bridge import Function
 from .buffers import address_of
@@ -63,6 +63,8 @@ class Heads:
             with target.handle.lock:
                 arguments = target.handle, context.handle, ctypes.addressof(settings)
                 self._handle = Handle.create("drafter", _new, *arguments, free=_free, parent=context.handle)
+        except OutOfMemoryError as error:
+            raise load_error(error, f"Failed to load prediction heads from {path}: {error}.") from None
         except (EngineError, InvalidArgumentError) as error:
             raise InvalidArgumentError(f"{path} cannot draft for this model: {error}.") from None
 

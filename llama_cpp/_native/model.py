@@ -9,7 +9,15 @@ from contextlib import suppress
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
 
 from .. import llama_cpp as raw
-from .._errors import AdapterLoadError, ArgumentTypeError, EngineError, InvalidTokenError, ModelLoadError
+from .._errors import (
+    AdapterLoadError,
+    AdapterMemoryError,
+    ArgumentTypeError,
+    EngineError,
+    InvalidTokenError,
+    ModelLoadError,
+    load_error,
+)
 from .bridge import Flag, Function, Interrupted, take_text
 from .files import checked_gguf
 from .handle import Handle
@@ -60,7 +68,7 @@ class Model:
             )
         except EngineError as error:
             hint = " This is a projector: pass it as mmproj_path." if "CLIP" in str(error).upper().split() else ""
-            raise ModelLoadError(f"Failed to load model from file: {self.path}. {error}.{hint}") from None
+            raise load_error(error, f"Failed to load model from file: {self.path}. {error}.{hint}") from None
         try:
             self._read_facts()
             self.fingerprint = self._fingerprint()  # now, since the file may be moved or replaced later
@@ -204,7 +212,8 @@ class Model:
             )
         except (EngineError, ModelLoadError) as error:
             self.handle.check_open()
-            raise AdapterLoadError(f"{failure} {error}") from None
+            kind = AdapterMemoryError if isinstance(error, MemoryError) else AdapterLoadError
+            raise kind(f"{failure} {error}") from None
 
     def close(self) -> None:
         self.handle.close()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import mtmd_cpp as mtmd
-from .._errors import EngineError, InvalidArgumentError, MediaError, ModelLoadError, OutOfMemoryError
+from .._errors import EngineError, InvalidArgumentError, MediaError, OutOfMemoryError, load_error
 from .bridge import Flag, Function
 from .buffers import address_of
 from .context import Context, Floats
@@ -164,7 +164,7 @@ class Projector:
         except EngineError as error:
             model.handle.check_open()
             hint = "" if isinstance(error, OutOfMemoryError) else " Is it the mmproj file of this model?"
-            raise ModelLoadError(f"Failed to load mtmd context from: {path}. {error}.{hint}") from None
+            raise load_error(error, f"Failed to load mtmd context from: {path}. {error}.{hint}") from None
         return cls(model, handle, (file_identity(path), least, most))
 
     @classmethod

@@ -1,4 +1,4 @@
-// Preloaded by test_faults.py. Makes one chosen allocation fail, of ggml's tensor buffers or of those by `new`.
+// Preloaded by test_faults.py. Makes one chosen allocation fail, of ggml's tensor buffers, by `new` or by `new[]`.
 #include <dlfcn.h>
 
 #include <cstddef>
@@ -6,7 +6,7 @@
 
 extern "C" {
 // Each allocation of the kind subtracts one. The one that reaches zero fails.
-long buffer_countdown, new_countdown;
+long buffer_countdown, new_countdown, array_countdown;
 }
 
 // Weights, caches and compute buffers come through here on every backend. No system grants 2**60 bytes.
@@ -22,4 +22,12 @@ void * operator new(size_t size) {
         throw std::bad_alloc();
     }
     return real(size);
+}
+
+// The CPU backend's scratch space, which grows with the batch.
+void * operator new[](size_t size) {
+    if (--array_countdown == 0) {
+        throw std::bad_alloc();
+    }
+    return operator new(size);
 }

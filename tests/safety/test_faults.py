@@ -6,16 +6,15 @@ import itertools
 import json
 import os
 import random
-import signal
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
 
-from llama_cpp import EngineError, LlamaError, OutOfMemoryError
+from llama_cpp import AdapterLoadError, EngineError, LlamaError, ModelLoadError, OutOfMemoryError
 from llama_cpp._native import bridge
 from tests.safety.support import (
     SANITIZED,
@@ -32,7 +31,7 @@ from tests.safety.support import (
     text_of,
 )
 from tests.support import models
-from tests.support.process import run_python
+from tests.support.process import run_function, run_python
 
 
 def load_everything():
@@ -79,12 +78,15 @@ def each_call_failing(action, prepare=lambda: None):
 
 @in_child
 def test_each_native_call_of_a_load_fails():
-    names = set()
+    out_of_memory = defaultdict(list)
     for outcome, name in each_call_failing(load_everything):
         assert "injected" in str(outcome), (name, outcome)
         same(alive(), {}, name)
-        names.add(name)
-    assert names > {"shim_model_load", "shim_context_create", "shim_lora_load", "shim_projector_load"}
+        if name.endswith(("_load", "_create")):
+            assert isinstance(outcome, AdapterLoadError if name == "shim_lora_load" else ModelLoadError), name
+            out_of_memory[name].append(isinstance(outcome, OutOfMemoryError))
+    loads = ["shim_model_load", "shim_context_create", "shim_lora_load", "shim_projector_load"]
+    same(out_of_memory, {name: [False, True] for name in loads})
 
 
 @pytest.mark.parametrize(("kind", "n_parallel"), [("vision", 1), ("mrope", 2)])
@@ -108,7 +110,7 @@ def test_each_native_call_of_a_vision_request_fails(kind, n_parallel):
 
 
 def fail_allocations(work, kind, most):
-    """Prints how each failure ended. They run in forks, because llama.cpp aborts on some."""
+    """Prints how each failure ended. They run in forks, so that an abort does not hide the rest."""
     countdown = ctypes.c_long.in_dll(ctypes.CDLL(None), f"{kind}_countdown")
     with load_everything() as llm:
         expected, usual = look(llm), (look(llm, [2]), answer(llm))
@@ -181,8 +183,19 @@ def test_native_allocations_fail(work, kind, failing_allocator):
 
     assert report["endings"]
     unclean = [ending for ending in report["endings"] if ending[1:] != [0, ""]]
-    if (work, kind) == ("load", "buffer"):
-        # mtmd aborts if the memory for its weights, which was there a moment before, is refused.
-        _, status, log = unclean.pop(0)
-        assert (status, "GGML_ASSERT(buffer)" in log) == (-signal.SIGABRT, True)
     assert not unclean, "\n".join(f"{index}: {status} {log}" for index, status, log in unclean)
+
+
+def outgrow_scratch_space():
+    with load(n_ctx=2048, type_k="f16", type_v="f16") as llm:
+        expected = answer(llm, "Hi")
+        ctypes.c_long.in_dll(ctypes.CDLL(None), "array_countdown").value = 1
+        with pytest.raises(OutOfMemoryError):
+            answer(llm, "A" * 500)
+        same(answer(llm, "Hi"), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
+def test_scratch_space_that_cannot_grow_is_not_freed_twice(failing_allocator):
+    preload = {"LD_PRELOAD": f"{failing_allocator} {os.environ.get('LD_PRELOAD', '')}"}
+    run_function(outgrow_scratch_space, timeout=TIMEOUT, env=child_environment() | preload)

@@ -2,6 +2,7 @@
 
 #include "llama.h"
 
+#include <cerrno>
 #include <cstdio>
 #include <cstring>
 
@@ -13,7 +14,8 @@ thread_local std::string returned_text;
 shim::Status shim::record_failure(Status status, const char * message) noexcept {
     std::snprintf(last_failure, sizeof last_failure, "%s", message);
     // llama.cpp tells of most failed allocations only in words.
-    const bool no_memory = std::strstr(message, "failed to allocate") || std::strstr(message, "bad_alloc");
+    const bool no_memory = std::strstr(message, "failed to allocate") || std::strstr(message, "bad_alloc") ||
+                           std::strstr(message, std::strerror(ENOMEM));
     return status == failed && no_memory ? out_of_memory : status;
 }
 
