@@ -4,7 +4,6 @@ import ctypes
 import functools
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -81,24 +80,15 @@ def load(name: str) -> ctypes.CDLL:
         load("llama")  # First, so that they link to the one that the user chose.
     folder = _folder_of(name)
     is_ours_on_theirs = folder == library_folder() != _folder_of("llama")
-    if name in ("mtmd", "llama-shim") and is_ours_on_theirs and _is_our_commit():
-        return _load_linked_to_chosen_build(name)
+    if name in ("mtmd", "llama-shim") and is_ours_on_theirs and sys.platform == "linux":
+        try:
+            return _load_linked_to_chosen_build(name)
+        except RuntimeError:
+            return load("llama")  # It is of another commit. The raw API imports, and reports each missing function.
     library = load_shared_library(name, folder)
     if name == "llama" and _has_dynamic_backends(folder):
         _load_backends(folder)
     return library
-
-
-def _is_our_commit() -> bool:
-    """Whether the chosen llama.cpp was built from the same source as ours, on a system that can relink."""
-    ours = _library_file("ggml-base", library_folder())
-    if sys.platform != "linux" or ours is None or not hasattr(load("llama"), "ggml_commit"):
-        return False
-    read_commit = load("llama")["ggml_commit"]
-    read_commit.restype = ctypes.c_char_p
-    commit = re.match(rb"[0-9a-f]{7}", read_commit())
-    # Ours is read and not asked: once loaded, it would be linked in place of the chosen one.
-    return commit is not None and commit[0] in ours.read_bytes()
 
 
 def _load_linked_to_chosen_build(name: str) -> ctypes.CDLL:

@@ -52,13 +52,12 @@ def shim() -> ctypes.CDLL:
         library = _library.load("llama-shim")
     except (OSError, RuntimeError) as error:
         raise ModelLoadError(f"The package's native shim cannot be loaded; reinstall the package. {error}") from None
-    library.shim_last_failure.restype = ctypes.c_char_p
-    library.shim_matches.restype = ctypes.c_bool
-    if not library.shim_matches(llama.llama_version):
+    if not hasattr(library, "shim_matches") or not library.shim_matches(llama.llama_version):
         raise ModelLoadError(
             "LLAMA_CPP_LIB_PATH names another llama.cpp than this package was built with. Unset it, or rebuild "
             "the package against that checkout with CMAKE_ARGS=-DLLAMA_CPP_SOURCE_DIR=..."
         )
+    library.shim_last_failure.restype = ctypes.c_char_p
     log.attach(library.shim_log_route)
     library.shim_set_main_thread.argtypes, library.shim_set_main_thread.restype = [ctypes.c_uint64], None
     library.shim_set_main_thread(threading.main_thread().ident)

@@ -57,6 +57,22 @@ def test_llama_runs_on_a_build_with_other_library_names_if_it_is_of_our_commit(t
     assert output == f"{folder}/libllama.so\n" if same_commit else "names another llama.cpp" in output
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="renames ELF symbols")
+def test_the_raw_api_imports_on_a_build_that_lacks_what_our_other_libraries_need(tmp_path):
+    folder = copy_libraries(tmp_path / "lib")
+    (folder / "libmtmd.so").unlink()
+    content = (folder / "libllama.so").read_bytes().replace(b"libllama.so\0", b"libllama.s1\0")
+    (folder / "libllama.so").write_bytes(content.replace(b"llama_model_n_embd_inp\0", b"llama_model_n_embd_old\0"))
+    code = """
+        import sys, llama_cpp
+        try:
+            llama_cpp.Llama(sys.argv[1])
+        except llama_cpp.ModelLoadError as error:
+            print(error)
+    """
+    assert "names another llama.cpp" in run_python(code, models.tiny(), env={"LLAMA_CPP_LIB_PATH": str(folder)}).stdout
+
+
 def test_the_raw_api_works_and_logs_where_the_shim_cannot_load(tmp_path):
     folder = copy_libraries(tmp_path / "lib")
     for shim in _library.library_folder().glob("*shim*"):

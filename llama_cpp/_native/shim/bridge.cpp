@@ -7,6 +7,7 @@
 #include <cstring>
 
 namespace {
+constexpr size_t shortest_commit = 7;
 thread_local char last_failure[2048];
 thread_local std::string returned_text;
 }  // namespace
@@ -38,8 +39,9 @@ SHIM_API int64_t shim_take_text(char * out, int64_t size) {
     return 0;
 }
 
-// The shim shares C++ structs with libllama, so both must come from one build.
-SHIM_API bool shim_matches(const void * llama_version_address) {
+// The shim shares C++ structs with libllama, so both must come from one commit.
+SHIM_API int shim_matches(const void * llama_version_address) {
     return llama_version_address == reinterpret_cast<const void *>(&llama_version) &&
-           std::strcmp(llama_version(), SHIM_LLAMA_VERSION) == 0;
+           std::strcmp(llama_version(), SHIM_LLAMA_VERSION) == 0 &&
+           std::strncmp(ggml_commit(), SHIM_GGML_COMMIT, shortest_commit) == 0;
 }
