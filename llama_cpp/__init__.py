@@ -1,5 +1,8 @@
 """A drop-in for llama-cpp-python that gives its memory back, does not crash, and serves many requests at once."""
 
+from . import _startup as _startup  # first, so that it covers the other imports
+
+# isort: split
 import importlib
 from typing import TYPE_CHECKING
 

@@ -31,7 +31,7 @@ LAYERS = [
     RAW,
     {"_schema"},
     {"_threads", "_pool"},
-    {"_call", "_locks", "_errors", "_limits", "llama_types"},
+    {"_call", "_locks", "_errors", "_limits", "_startup", "llama_types"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 TREES = {

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from .. import __version__
+from .. import __version__, _startup
 from .._errors import LlamaError
 from . import _caption, _chat, _info
 from ._terminal import Parser, report
@@ -52,6 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "--verbose" not in words and not sys.warnoptions:
         warnings.filterwarnings("ignore", module=r"PIL\.")  # They name no picture, and the pixels are used anyway.
     try:
+        if command is not _serve:  # which has more to import
+            _startup.finish()
         return command(words[1:])
     except KeyboardInterrupt:
         # Python then ends by the signal. After an exit status, a shell would go on with its loop.

@@ -1,9 +1,12 @@
 """`python -m llama_cpp.server`."""
 
 import argparse
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 
+from .. import _startup
 from .._errors import LlamaError
 
 
@@ -16,25 +19,30 @@ def _run(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
     try:
         from ._assembly import build_app
         from ._config import settings_from
-        from ._serving import check_can_serve, serve
+        from ._serving import serve
         from .cli import _given, add_args_from_model
         from .settings import Settings
     except ModuleNotFoundError as error:
         sys.exit(f'The server needs {error.name}. Install this package with its extra: pip install ".[server]"')
 
+    _startup.finish()
     parser.description = "Serve GGUF models through OpenAI's API."
     add_args_from_model(parser, Settings)
     parser.add_argument("--config_file", help="A JSON or YAML file of settings and models. Flags beside it win.")
     args = parser.parse_args(argv)
     # As in llama-cpp-python, these three variables win even over flags.
     flags = _given(Settings, args) | {name.lower(): os.environ[name] for name in ("HOST", "PORT") if os.getenv(name)}
-    try:
+    with _errors_as_exit():
         settings = settings_from(os.getenv("CONFIG_FILE") or args.config_file, flags)
-        check_can_serve(settings)
-        app = build_app(settings, settings.models)
+    serve(_errors_as_exit()(lambda: build_app(settings, settings.models)), settings)
+
+
+@contextlib.contextmanager
+def _errors_as_exit() -> Iterator[None]:
+    try:
+        yield
     except (LlamaError, ValueError, OSError) as error:
         sys.exit(str(error))
-    serve(app, settings)
 
 
 if __name__ == "__main__":

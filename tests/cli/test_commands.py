@@ -1,7 +1,10 @@
 import json
+import os
 import shutil
+import signal
 import socket
 import subprocess
+import sys
 import sysconfig
 import urllib.request
 from pathlib import Path
@@ -10,10 +13,12 @@ import gguf
 import pytest
 
 import llama_cpp
-from tests.cli.command import HOSTILE, is_inert, run, started
+from tests.cli.command import COMMAND, HOSTILE, is_inert, run, started
 from tests.support import models, tiny_text
 from tests.support.ports import free_port, wait_for_port
 from tests.support.process import ROOT
+
+INSTALLED = shutil.which("llama-cpp", path=sysconfig.get_path("scripts"))
 
 
 def facts(*words):
@@ -23,8 +28,7 @@ def facts(*words):
 
 
 def test_the_installed_command_runs():
-    command = shutil.which("llama-cpp", path=sysconfig.get_path("scripts"))
-    assert subprocess.check_output([command, "--version"], text=True).strip() == llama_cpp.__version__
+    assert subprocess.check_output([INSTALLED, "--version"], text=True).strip() == llama_cpp.__version__
 
 
 def test_info_describes_the_build():
@@ -91,12 +95,13 @@ def test_an_error_is_one_line(folder, words, status, cause):
     assert result.stdout == ""
 
 
-def test_a_port_in_use_is_one_line_before_the_model_loads():
+def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         result = run("serve", "--model", models.tiny(), "--host", "127.0.0.1", "--port", port, status=1)
-    (line,) = result.stderr.splitlines()
-    assert f"port {port}" in line
+    assert "address already in use" in result.stderr.lower()
+    assert "Traceback" not in result.stderr
+    assert result.stderr.endswith(f"llama-cpp: The server did not start on 127.0.0.1, port {port}.\n")
 
 
 def test_serve_answers():
@@ -111,3 +116,34 @@ def test_serve_answers():
         wait_for_port(port, child)
         with direct.open(request) as response:
             assert json.load(response)["usage"]["completion_tokens"] == 3
+
+
+def interrupted_at_import_of(module, command, folder):
+    """Ctrl-C comes just as the import begins."""
+    (folder / "sitecustomize.py").write_text(
+        "import signal, sys\n"
+        f"sys.addaudithook(lambda event, a: event == 'import' and a[0] == {module!r} and signal.raise_signal(2))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    return subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30
+    )
+
+
+@pytest.mark.skipif(os.name != "posix", reason="ends by a signal")
+@pytest.mark.parametrize("module", ["numpy", "datetime", "llama_cpp.cli._chat", "fastapi"])
+@pytest.mark.parametrize("command", [[INSTALLED], COMMAND, [sys.executable, "-Bmllama_cpp"]], ids=["script", "m", "Bm"])
+def test_ctrl_c_during_the_imports_is_silent(command, module, tmp_path):
+    words = ["serve", "--host", "127.0.0.1", "--port", "0", "--verbose", "false", "--model", models.tiny()]
+    result = interrupted_at_import_of(module, [*command, *words], tmp_path)
+    assert (result.returncode, result.stdout, result.stderr) == (-signal.SIGINT, "", "")
+
+
+@pytest.mark.parametrize("how", [["-c", "import llama_cpp.cli"], ["llama-cpp"], ["-m", "program"]])
+def test_other_programs_keep_their_keyboard_interrupt(how, tmp_path):
+    (tmp_path / "program").mkdir()
+    for name in ("llama-cpp", "program/__init__.py"):
+        (tmp_path / name).write_text("import llama_cpp")
+    words = [tmp_path / word if word == "llama-cpp" else word for word in how]
+    result = interrupted_at_import_of("numpy", [sys.executable, *words], tmp_path)
+    assert result.stderr.endswith("KeyboardInterrupt\n")

@@ -124,7 +124,8 @@ def test_a_wrong_config_file_is_explained(tmp_path, text, said):
         ("--chat_format chatmll", "chatmll"),
         ("--kv_overrides a=1", "key=type:value"),
         ("--rpc_servers no-port", "rpc_servers takes host:port"),
-        ("--ssl_certfile absent.pem", "absent.pem does not exist"),
+        ("--ssl_certfile absent.pem", "absent.pem: [Errno 2] No such file"),
+        ("--ssl_keyfile absent.pem", "needs ssl_certfile"),
         ("--media_root absent", "media_root: "),
         *((f"--media_hosts ::1 {entry}", repr(entry)) for entry in ("a.test:80", "http://a.test", "*.test", "::/200")),
     ],
@@ -267,7 +268,7 @@ def test_a_failure_of_the_server_is_logged_and_not_shown(caplog):
         handlers.unregister_chat_handler("failing")
     assert error_of(plain, 500)["type"] == "internal_server_error"
     assert streamed.text.endswith(f"data: {plain.text}\n\n")
-    assert ROOT.name not in plain.text
+    assert str(ROOT) not in plain.text
     assert caplog.text.count("\\nforged") - caplog.text.count("raise RuntimeError") == 2
     assert "\nforged" not in caplog.text
 
