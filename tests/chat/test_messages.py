@@ -188,12 +188,17 @@ def test_nothing_in_a_request_aborts_the_chat_code_or_makes_it_print():
                 for messages in conversations:
                     try:
                         llm.create_chat_completion(messages, tools=TOOLS, max_tokens=1)
-                    except LlamaError:
-                        pass
+                        print("answered", end=" ")
+                    except LlamaError as error:
+                        print(type(error).__name__, end=" ")
                 print(say(llm, "Fine.")["choices"][0]["message"]["content"])
     """
     result = run_python(code)
-    assert (result.stdout, result.stderr) == ("Fine.\n" * 4, "")
+    assert result.stderr == ""
+    assert result.stdout.splitlines() == [
+        f"{empty} ChatTemplateError answered answered Fine."
+        for empty in ("ChatTemplateError", "ChatTemplateError", "answered", "answered")
+    ]
 
 
 def test_every_form_of_response_format_is_enforced():

@@ -14,6 +14,7 @@ import pytest
 
 import llama_cpp
 from tests.cli.command import COMMAND, HOSTILE, is_inert, run, started
+from tests.hub.conftest import cache, hub  # noqa: F401
 from tests.support import models, tiny_text
 from tests.support.ports import free_port, wait_for_port
 from tests.support.process import ROOT
@@ -55,6 +56,21 @@ def test_info_describes_a_model(pair, modalities):
     assert found["modalities"] == modalities
 
 
+@pytest.fixture(scope="module")
+def checkpoint():
+    """Of a wider scope than `hub`, so that it is fetched before the client is pointed there."""
+    return models.checkpoint(models.MINILM)
+
+
+def test_quantize_sets_the_type_that_a_checkpoint_is_converted_to(checkpoint, hub, cache):  # noqa: F811
+    hub.publish("acme/checkpoint", checkpoint)
+    (line,) = run("info", "acme/checkpoint", "--quantize", "Q4", status=1).stderr.splitlines()
+    assert "not 'Q4'" in line
+    model = Path(facts("acme/checkpoint", "--quantize", "q4_0")["model"])
+    assert list(cache.rglob("*.gguf")) == [model]
+    assert gguf.GGUFReader(model).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_0
+
+
 def test_info_keeps_metadata_and_file_names_text(tmp_path):
     model = tmp_path / "odd\u202e.gguf"
     start, hostile = b"{% for message in messages %}", HOSTILE.encode()
@@ -76,6 +92,7 @@ def test_info_keeps_metadata_and_file_names_text(tmp_path):
         (["chat", "CUT", "hi"], 1, "Failed to load"),
         (["chat", "TINY", "--image", "red.png", "hi"], 1, "--mmproj"),
         (["chat", "TINY", "--n-ctx", "256", "word " * 400], 1, "context"),
+        (["chat", "TINY", "hi", "--quantize", "Q4_0"], 1, "--quantize applies to a repository"),
         (["caption", "TINY", "missing"], 1, "missing"),
         (["serve", "--port", "0", "--model", f"{HOSTILE}\n.gguf"], 1, "does not exist"),
         (["serve", "TINY"], 2, "llama-cpp serve --help"),

@@ -146,7 +146,7 @@ def test_damage_gives_a_picture_or_a_media_error(kind, limits):
             pixels(bytes(data))
         except MediaError:
             refused += 1
-    assert refused
+    assert 0 < refused < 100
 
 
 def png_header(width, height):

@@ -76,7 +76,8 @@ def test_nesting_is_bounded(server):
     for body in ({"messages": [*QUESTION, result]}, {"tools": [tool]}, {"chat_template_kwargs": {"a": "@"}}):
         template = json.dumps({"messages": QUESTION, "max_tokens": 1} | body)
         deep = post(190, template)
-        assert deep.status_code == 200 or error_of(deep)["code"] != "invalid_json"
+        assert deep.status_code == 200, deep.text
+        assert deep.json()["usage"]["completion_tokens"] == 1
         for depth in (201, 50_000):
             assert error_of(post(depth, template))["message"] == "The request body is nested too deeply."
 
@@ -109,8 +110,8 @@ def test_odd_values_in_any_field_never_fail_the_server(server):
                 assert response.status_code in (200, 400), (response.request.content, server.log[-3000:])
                 assert '"internal_server_error"' not in response.text
                 assert str(ROOT) not in response.text
-                statuses.add(response.status_code)
-    assert statuses == {200, 400}
+                statuses.add((path, response.status_code))
+    assert statuses == {(TEXT, 200), (TEXT, 400), (CHAT, 200), (CHAT, 400)}
     assert "Traceback" not in server.log
 
 

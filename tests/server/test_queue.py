@@ -46,8 +46,9 @@ def test_four_streams_run_at_once_and_none_is_cut(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_hanging_up_cancels_running_and_queued_work(narrow, stream):
-    cancelled, generated = narrow.metric("requests_cancelled_total"), narrow.metric("generated_tokens_total")
     narrow.post(TEXT, max_tokens=1)
+    narrow.wait_for(running=0)
+    cancelled, generated = narrow.metric("requests_cancelled_total"), narrow.metric("generated_tokens_total")
     idle = narrow.metric("live_handles")
     with narrow.send(TEXT, stream=stream, **ENDLESS) as running:
         until(lambda: narrow.metric("live_handles", kind="sampler"))
