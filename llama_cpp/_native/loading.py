@@ -41,7 +41,7 @@ def load_vocabulary(path: str) -> Model:
     start_backend()
     params = raw.llama_model_default_params()
     params.vocab_only = True
-    rehearse_model(path := checked_gguf(path, "Model"), params, raw.llama_context_default_params())
+    preflight_model(path := checked_gguf(path, "Model"), params, raw.llama_context_default_params())
     return Model(path, params)
 
 

@@ -60,7 +60,7 @@ def test_what_crosses_to_the_backend_and_back_can_be_pickled():
     grammar = LlamaGrammar.from_string("root ::= [a-z]{6}")
     options = {"logprobs": 2, "echo": True, "grammar": grammar, "logit_bias": {98: 2}, "lora": []}
     assert complete(llm, "abc", **options)["choices"] == complete(load(), "abc", **options)["choices"]
-    assert crossed[-1].token == llm.token_eos()
+    assert crossed[-1].token in llm._engine.model.end_tokens
 
 
 def test_errors_keep_their_fields_in_a_pickle():

@@ -1,4 +1,4 @@
-"""native_grammar.py finds llama.cpp's rules for JSON by their names. A rule that it misses stays in force silently."""
+"""template_grammar.py finds llama.cpp's rules for JSON by their names. A rule that it misses stays in force silently."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from llama_cpp import ChatTemplateError, Llama
-from llama_cpp._chat import native_grammar
+from llama_cpp._chat.tools import template_grammar
 from llama_cpp._native.chat import template_for
 from tests.support import models
 
@@ -50,9 +50,9 @@ def test_our_rules_replace_llama_cpp_s_under_every_template(purpose):
             if THEIRS not in reachable(grammar):
                 continue
             if purpose == "calls":
-                rules = reachable(native_grammar.for_calls(grammar, [holding(OURS)] * 2))
+                rules = reachable(template_grammar.for_calls(grammar, [holding(OURS)] * 2))
             else:
-                rules = reachable(native_grammar.for_answer(grammar, holding(OURS)))
+                rules = reachable(template_grammar.for_answer(grammar, holding(OURS)))
             (replaced if OURS in rules and THEIRS not in rules else missed).append(path.stem)
     assert missed == []
     assert len(replaced) >= 50
