@@ -4,6 +4,24 @@ theme:
 markdown_extensions:
   - toc:
       permalink: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            # The signatures that programs see are made at import.
+            force_inspection: true
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_labels: false
+            show_signature: false
+            members_order: source
+            merge_init_into_class: true
+            filters: ["!^_"]
 validation:
   omitted_files: warn
   anchors: warn

@@ -1,6 +1,7 @@
 """Runs jobs side by side: the requests of a batch, or the media of one request."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import copy_context
@@ -13,8 +14,14 @@ from ._errors import OutOfMemoryError
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+most_at_once = 0  # each leaves a malloc arena behind, which `return_free_memory` empties
+
 
 def start(thread: threading.Thread) -> None:
+    global most_at_once
+    _threads.add(thread)
+    most_at_once = max(most_at_once, len(_threads))
     try:
         thread.start()
     except RuntimeError as error:

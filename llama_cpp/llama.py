@@ -980,7 +980,7 @@ class Llama:
     n_layer = fork.getter(raw.llama_model_n_layer, "The number of layers.", "block_count")
     n_head = fork.getter(raw.llama_model_n_head, "The first layer's attention heads.", "attention.head_count")
     n_head_kv = fork.getter(raw.llama_model_n_head_kv, "Its heads for keys and values.", "attention.head_count_kv")
-    n_swa = fork.getter(raw.llama_model_n_swa, "The sliding window in tokens, or 0.", "attention.sliding_window")
+    n_swa = fork.getter(raw.llama_model_n_swa, "The sliding window in tokens.", "attention.sliding_window")
     token_bos = fork.getter(raw.llama_vocab_bos, "The id that begins a text, or -1.")
     token_eos = fork.getter(raw.llama_vocab_eos, "The id that ends a text, or -1.")
     token_eot = fork.getter(raw.llama_vocab_eot, "The id that ends a turn, or -1.")

@@ -6,6 +6,7 @@ from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._call import Call
+from .._chat.history import fewest_tokens
 from .._chat.messages import utf8
 from .._chat.request import ChatRequest, read_request
 from .._chat.templates.literal import Masks
@@ -15,6 +16,7 @@ from .._engine.callbacks import StoppingCriteriaList
 from .._engine.picker import callables
 from .._engine.prompt import Prompt
 from .._engine.text import checked_stops
+from .._errors import too_long
 from .._native.model import Model
 from .._native.projector import Text
 from .backend import Backend, Tokenizer
@@ -30,6 +32,7 @@ class Conversation(NamedTuple):
     keywords: Mapping[str, Any]  # those that mean nothing here are variables of the template
     plan: Planner
     media: "Media | None" = None
+    template: str = ""  # the Jinja that `plan` renders, if no code of the program's has a hand in that
 
 
 def prepare_turn(backend: Backend, tokenizer: Tokenizer, conversation: Conversation, call: Call) -> tuple[Turn, Prompt]:
@@ -40,6 +43,8 @@ def prepare_turn(backend: Backend, tokenizer: Tokenizer, conversation: Conversat
     if masks:
         kept = len(request.messages) - request.prefill
         request = replace(request, messages=[*map(masks.hide, request.messages[:kept]), *request.messages[kept:]])
+    if conversation.template:
+        _refuse_long_history(backend, tokenizer, conversation, request, masks, call)
     turn = conversation.plan(model, request)
     try:
         turn.legacy |= request.legacy
@@ -61,6 +66,26 @@ def prepare_turn(backend: Backend, tokenizer: Tokenizer, conversation: Conversat
     except BaseException:
         turn.release()
         raise
+
+
+def _refuse_long_history(
+    backend: Backend, tokenizer: Tokenizer, conversation: Conversation, request: ChatRequest, masks: Masks | None,
+    call: Call,
+) -> None:  # fmt: skip
+    model, media = backend.model, conversation.media
+
+    def count(shortened: ChatRequest) -> int:
+        call.raise_if_cancelled()
+        (trial := conversation.plan(model, shortened)).release()
+        check_may_fit(backend, len(trial.prompt))
+        text = media.rewrite(trial.prompt).replace(media.marker, "") if media else trial.prompt
+        parts = masks.split(text) if masks else [Text(utf8(text), True)]
+        reader = model if media or masks else tokenizer
+        return sum(len(reader.tokenize(part.text, False, part.special)) for part in parts)
+
+    templates = conversation.template, model.chat_templates.get("chat_template.tool_use", "")
+    if (least := fewest_tokens(request, templates, count, backend.capacity)) > backend.capacity:
+        raise too_long(f"at least {least}", backend.capacity, "Leave out old messages, or raise n_ctx.")
 
 
 def _stops_that_cut(model: Model, request: ChatRequest, turn: Turn) -> list[str]:

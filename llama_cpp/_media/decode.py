@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from .._call import Call
 from .._errors import ContextLengthError, MediaError
@@ -18,6 +18,7 @@ Kind = Literal["image", "audio", "video"]
 Pieces = list[Bitmap | Text]
 
 _FEW_PICTURES = 8
+_MOST_WORKERS = 8  # each holds a picture at full size
 
 
 class Item(NamedTuple):
@@ -44,7 +45,9 @@ def check_fit(pieces: Pieces, projector: Projector, n_ctx: int) -> None:
     if sum(len(text) for text, _ in texts) > n_ctx:
         tokens = sum(len(projector.model.tokenize(text, False, special)) for text, special in texts)
         if tokens > n_ctx:
-            raise ContextLengthError(f"Prompt exceeds n_ctx: {tokens} > {n_ctx}, in its text alone.")
+            raise ContextLengthError(f"Prompt exceeds n_ctx: {tokens} > {n_ctx}, in its text alone.")._with(
+                n_tokens=tokens, n_ctx=n_ctx
+            )
     count = sum(isinstance(piece, Bitmap) for piece in pieces)
     if count > _FEW_PICTURES and (cells := cells_without_sound(projector, pieces)) > n_ctx:
         raise ContextLengthError(
@@ -55,17 +58,25 @@ def check_fit(pieces: Pieces, projector: Projector, n_ctx: int) -> None:
 
 @contextmanager
 def decoded(
-    items: Sequence[Item], projector: Projector, hooks: Hooks, workers: int, call: Call
+    items: Sequence[Item], projector: Projector, hooks: Hooks, workers: int, n_ctx: int, call: Call
 ) -> Iterator[list[Pieces]]:
     """For each item, what stands in its place in the prompt. The bitmaps last until the block ends."""
     made: list[Pieces] = [[] for _ in items]
-    budget = Budget()
+    budget, cells, workers = Budget(), [], min(workers, _MOST_WORKERS)
+
+    def may_scale(n_cells: int) -> bool:
+        """Past the context, `check_fit` is going to refuse them all."""
+        cells.append(n_cells)
+        return len(items) <= _FEW_PICTURES or sum(cells) <= n_ctx
 
     def job(index: int, own: Call) -> None:
         own.raise_if_cancelled()
         kind, source = items[index]
         try:
             _decode(items[index], projector, hooks, budget, made[index].append, own)
+            # So that no more pictures are held at full size than are being decoded.
+            if len(items) > workers and kind != "video" and not hooks.make_bitmap:
+                projector.shrink(cast(Bitmap, made[index][0]), may_scale)
         except MediaError as error:
             name = f"{(kind or 'media').capitalize()} {index + 1} of {len(items)} ({describe(source, call.access)})"
             raise type(error)(f"{name}: {error}") from error.__cause__

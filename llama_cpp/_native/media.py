@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import numpy as np
@@ -59,13 +59,8 @@ def cells_without_sound(projector: Projector, parts: Sequence[Text | Bitmap]) ->
         for part in parts:
             if isinstance(part, Text):
                 outline.append(part)
-            elif not mtmd_cpp.mtmd_bitmap_is_audio(address := part.handle.pointer):
-                size = mtmd_cpp.mtmd_bitmap_get_nx(address), mtmd_cpp.mtmd_bitmap_get_ny(address)
-                blank = Bitmap.adopt(mtmd_cpp.mtmd_bitmap_init(*size, None) or 0)
-                stack.callback(blank.close)
-                if part.is_video_frame:
-                    blank.mark_as_video_frame()
-                outline.append(blank)
+            elif not mtmd_cpp.mtmd_bitmap_is_audio(part.handle.pointer):
+                outline.append(stack.enter_context(closing(part.blank())))
         owner, chunks = projector.split(outline, False)
         owner.close()
     return sum(chunk.n_cells if isinstance(chunk, MediaChunk) else len(chunk) for chunk in chunks)

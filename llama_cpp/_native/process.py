@@ -4,13 +4,20 @@ import functools
 import math
 import os
 import sys
+from ctypes import c_int32
 from pathlib import Path
 
+from .. import _pool
 from .. import llama_cpp as raw
 from .bridge import Function, shim
 
-return_free_memory = Function("shim_return_free_memory")
+_return_free_memory = Function("shim_return_free_memory", c_int32)
 _dismiss_threads = Function("shim_dismiss_threads")
+
+
+def return_free_memory() -> None:
+    n_threads, _pool.most_at_once = _pool.most_at_once, 0
+    _return_free_memory(min(n_threads, 64))
 
 
 def dismiss_threads() -> None:

@@ -5,9 +5,10 @@ import hashlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_uint32, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ class Bitmap:
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
         self.is_video_frame = False
+        self.scaled: list[MediaChunk] = []  # what the encoder takes, once `Projector.shrink` has dropped the pixels
         try:
             bitmap = handle.pointer
             digest = hashlib.sha256(b"%d %d " % (mtmd.mtmd_bitmap_get_nx(bitmap), mtmd.mtmd_bitmap_get_ny(bitmap)))
@@ -74,6 +76,15 @@ class Bitmap:
     def adopt(cls, address: int) -> "Bitmap":
         return cls(Handle("bitmap", address, mtmd.mtmd_bitmap_free))
 
+    def blank(self) -> "Bitmap":
+        """A picture of this size without pixels, which is enough for mtmd to lay out a prompt."""
+        size = mtmd.mtmd_bitmap_get_nx(self.handle.pointer), mtmd.mtmd_bitmap_get_ny(self.handle.pointer)
+        blank = Bitmap(Handle.create("bitmap", _from_rgb, *size, None, free=mtmd.mtmd_bitmap_free))
+        blank.digest = self.digest
+        if self.is_video_frame:
+            blank.mark_as_video_frame()
+        return blank
+
     def mark_as_video_frame(self) -> None:
         self.is_video_frame = True
         with self.handle.lock:
@@ -85,6 +96,8 @@ class Bitmap:
 
     def close(self) -> None:
         self.handle.close()
+        for chunk in self.scaled:
+            chunk._owner.close()
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,8 +110,11 @@ class MediaChunk:
     projector: "Projector"
     _owner: Handle
     _address: int
+    _scaled: "MediaChunk | None" = None  # has the pixels, if this one has only the place in the prompt
 
     def encode(self, cancel: Flag) -> Floats:
+        if self._scaled:
+            return self._scaled.encode(cancel)
         projector = self.projector
         rows = np.empty((self.n_cells, projector.model.n_embd_inp), np.single)
         try:
@@ -183,7 +199,7 @@ class Projector:
 
     def split(self, parts: Sequence[Text | Bitmap], add_special: bool) -> tuple[Handle, list[list[int] | MediaChunk]]:
         """Tokenize the texts and preprocess the bitmaps. The chunks live as long as the returned handle."""
-        _name_bitmaps([part for part in parts if isinstance(part, Bitmap)])
+        _name_bitmaps(bitmaps := [part for part in parts if isinstance(part, Bitmap)])
         structs = [_input_part(part) for part in parts]
         pointers = np.array([ctypes.addressof(struct) for struct in structs], np.uintp)
         with self.handle.lock:
@@ -205,12 +221,30 @@ class Projector:
                 self.handle.check_open()
                 raise MediaError(f"Failed to tokenize input: {error}.") from None
             try:
-                return owner, list(self._read_chunks(owner))
+                return owner, list(self._read_chunks(owner, [_hand_over(bitmap, owner) for bitmap in bitmaps]))
             except BaseException:
                 owner.close()
                 raise
 
-    def _read_chunks(self, owner: Handle) -> Iterator[list[int] | MediaChunk]:
+    def shrink(self, bitmap: Bitmap, may_scale: Callable[[int], bool]) -> None:
+        """Swap a picture's pixels for the scaled copies that the encoder takes. `may_scale` is told its cells."""
+        if mtmd.mtmd_bitmap_is_audio(bitmap.handle.pointer):
+            return
+
+        def cells(*parts: Text | Bitmap) -> int:
+            owner, chunks = self.split(parts, False)
+            owner.close()
+            return sum(chunk.n_cells for chunk in chunks if isinstance(chunk, MediaChunk))
+
+        with closing(bitmap.blank()) as blank:
+            # DeepSeek 4 pads a picture by its place in the prompt, so it cannot be prepared alone.
+            if (alone := cells(blank)) != cells(Text(b"a", False), blank):
+                return
+            if may_scale(alone):
+                bitmap.scaled = [chunk for chunk in self.split([bitmap], False)[1] if isinstance(chunk, MediaChunk)]
+            bitmap.handle, blank.handle = blank.handle, bitmap.handle
+
+    def _read_chunks(self, owner: Handle, scaled: list[list[MediaChunk]]) -> Iterator[list[int] | MediaChunk]:
         slices_seen: Counter[bytes] = Counter()
         for index in range(mtmd.mtmd_input_chunks_size(owner.pointer)):
             chunk = mtmd.mtmd_input_chunks_get(owner.pointer, index) or 0
@@ -221,8 +255,10 @@ class Projector:
                 # A chunk that mtmd leaves unnamed must match no other.
                 name = mtmd.mtmd_input_chunk_get_id(chunk) or os.urandom(16).hex().encode()
                 slices_seen[name] += 1
-                key = b"%s %s %d %d" % (self._identity, name.partition(b"#")[0], slices_seen[name], n_cells)
-                yield MediaChunk(key, n_cells, mtmd.mtmd_input_chunk_get_n_pos(chunk), self, owner, chunk)
+                content, _, place = name.partition(b"#")
+                key = b"%s %s %d %d" % (self._identity, content, slices_seen[name], n_cells)
+                pixels = scaled[int(place)].pop(0) if place and scaled[int(place)] else None
+                yield MediaChunk(key, n_cells, mtmd.mtmd_input_chunk_get_n_pos(chunk), self, owner, chunk, pixels)
 
     def disown(self) -> None:
         """Close without freeing, for when someone else has freed the pointer."""
@@ -230,6 +266,14 @@ class Projector:
 
     def close(self) -> None:
         self.handle.close()
+
+
+def _hand_over(bitmap: Bitmap, owner: Handle) -> list[MediaChunk]:
+    """The bitmap's scaled copies, which from now on close with `owner`."""
+    if not bitmap.scaled:
+        return []
+    heir = Handle("chunks", bitmap.scaled[0]._owner.disown(), mtmd.mtmd_input_chunks_free, owner)
+    return [replace(chunk, _owner=heir) for chunk in bitmap.scaled]
 
 
 def _name_bitmaps(bitmaps: Sequence[Bitmap]) -> None:

@@ -22,7 +22,32 @@ from tests.support import models
 VOCABULARIES = sorted(path.stem.removeprefix("ggml-vocab-") for path in models.LLAMA_CPP_MODELS.glob("*vocab-*.gguf"))
 SEEDS = int(os.environ.get("LLAMA_TEST_TOKENIZER_SEEDS", "1"))
 WORDS = [
-    *"the Quick BROWN a I x don't we'LL 's 7 42 1234567 3.14 naïve Привет 汉字 语言 かな 한글 ไทย 😀 ▁ ٣ e\u0301".split(),  # noqa: RUF001
+    *[
+        "the",
+        "Quick",
+        "BROWN",
+        "a",
+        "I",
+        "x",
+        "don't",
+        "we'LL",
+        "'s",
+        "7",
+        "42",
+        "1234567",
+        "3.14",
+        "naïve",
+        "Привет",
+        "汉字",
+        "语言",
+        "かな",
+        "한글",
+        "ไทย",
+        "😀",
+        "▁",
+        "٣",
+        "é",
+    ],
     *",.;/\"'!_<>|$-(",
     *[" "] * 16,
     *["  ", "     ", "\n", "\n", "\n\n", "\r\n", "\t", "\xa0", "\u3000", "\uff0c", "。", "\0", "\u200c"],
@@ -47,7 +72,9 @@ def with_pre_tokenizer(name, folder):
 def pre_tokenizers():
     """One name for each kind that works on GPT-2's bytes."""
     source = (models.LLAMA_CPP_MODELS.parent / "src/llama-vocab.cpp").read_text(encoding="utf-8")
-    kinds = {kind: name for name, kind in re.findall(r'tokenizer_pre == "([^"]+)"[^{;]*\{[^}]*?_PRE_TYPE_(\w+)', source)}
+    kinds = {
+        kind: name for name, kind in re.findall(r'tokenizer_pre == "([^"]+)"[^{;]*\{[^}]*?_PRE_TYPE_(\w+)', source)
+    }
     assert len(kinds) > 60
     other_bytes = ("GEMMA4", "MMBERT", "SARVAM_MOE", "DOMYN_SMALL", "WHITESPACE", "SOPRANO")
     return [name for kind, name in kinds.items() if kind not in other_bytes]

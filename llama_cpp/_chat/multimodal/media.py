@@ -23,7 +23,7 @@ class Media(NamedTuple):
         """The texts with the bitmaps in their places. Those last until the block ends."""
         texts = [Text(self.rewrite(text.decode()).encode(), special) for text, special in texts]
         layout = lay_out(texts, self.marker.encode(), len(self.items))
-        with decoded(self.items, self.projector, self.hooks, self.n_threads, call) as media:
+        with decoded(self.items, self.projector, self.hooks, self.n_threads, n_ctx, call) as media:
             pieces = fill(layout, media)
             check_fit(pieces, self.projector, n_ctx)
             yield pieces
