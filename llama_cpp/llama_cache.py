@@ -197,7 +197,8 @@ class LlamaDiskCache(BaseLlamaCache):
             return index.closest(key)
 
     def __getitem__(self, key: Sequence[int]) -> LlamaState:
-        wanted, unreadable = _as_key(key), []
+        wanted = _as_key(key)
+        unreadable: list[_Key] = []
         while True:
             with self._indexed() as index:
                 for found in unreadable:

@@ -30,11 +30,23 @@ def test_the_blocks_of_a_page_run(page, tmp_path):
     assert "Traceback" not in run_python(PRELUDE + PROGRAMS[page], tmp_path, *paths, timeout=300).stderr
 
 
+def exported(module):
+    """Without `__all__`, everything but what the module imports for its own use and the manual leaves out."""
+    source = inspect.getsource(module)
+    return getattr(module, "__all__", None) or [
+        name
+        for name, member in vars(module).items()
+        if getattr(member, "__module__", None) == module.__name__
+        or len(re.findall(rf"\b{name}\b", source)) == 1
+        or f".{name}\n" in PAGES["api.md"]
+    ]
+
+
 def public_functions():
     """By their qualified names: ours, and the methods that our classes define or take from another of ours."""
     found = {}
     for module in map(import_module, PUBLIC_MODULES):
-        for name in getattr(module, "__all__", None) or dir(module):
+        for name in exported(module):
             member = getattr(module, name)
             if name.startswith("_") or not is_ours(member) or is_typeddict(member):
                 continue

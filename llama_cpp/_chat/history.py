@@ -9,6 +9,7 @@ from .request import ChatRequest
 
 _LONG, _WINDOW, _KEPT = 128, 32, 8
 _CODE, _STRING = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL), re.compile(r""""(\\.|[^"\\])*"|'(\\.|[^'\\])*'""")
+_MACRO = re.compile(r"\{%[-+]?\s*macro\b.*?\bendmacro\s*[-+]?%\}", re.DOTALL)
 
 
 def fewest_tokens(
@@ -55,6 +56,8 @@ def fewest_tokens(
 
 def _may_count_far(source: str, request: ChatRequest) -> bool:
     """Whether the template has a number by which it could keep the last so many messages, or characters."""
+    # A macro gives text, so one that reads no message, such as those that write out a schema, selects none.
+    source = _MACRO.sub(lambda macro: macro[0] if re.search("role|content|message", macro[0]) else "", source)
     code = _STRING.sub("", " ".join(_CODE.findall(source)))
     code += " ".join(f" {value}" for name, value in request.variables.items() if name in code)
     return any(len(digits) > 3 or int(digits) >= _KEPT for digits in re.findall(r"(?<![\w])\d+", code))

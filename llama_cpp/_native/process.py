@@ -17,7 +17,8 @@ _dismiss_threads = Function("shim_dismiss_threads")
 
 def return_free_memory() -> None:
     n_threads, _pool.most_at_once = _pool.most_at_once, 0
-    _return_free_memory(min(n_threads, 64))
+    # A thread keeps its arena for a moment after it has been joined, so its successor may get a further one.
+    _return_free_memory(min(2 * n_threads, 64))
 
 
 def dismiss_threads() -> None:

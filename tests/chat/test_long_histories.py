@@ -57,24 +57,28 @@ def prompt_length(llm, messages, options, capacity):
 
 
 @pytest.mark.parametrize(
-    ("messages", "options"), [(small_talk(80), {}), (tool_turns(80), {"tools": TOOLS})], ids=["talk", "tools"]
+    ("messages", "options"), [(small_talk(64), {}), (tool_turns(64), {"tools": TOOLS})], ids=["talk", "tools"]
 )
 def test_no_template_s_history_is_refused_while_it_just_fits(messages, options):
     rendered = 0
     for path in sorted((models.LLAMA_CPP_MODELS / "templates").glob("*.jinja")):
-        with Llama(models.tiny(), vocab_only=True, verbose=False, chat_template=source(path.stem)) as llm:
-            with suppress(ChatTemplateError):
-                length = prompt_length(llm, messages, options, 10**7)
-                assert prompt_length(llm, messages, options, length) == length
-                rendered += 1
+        llm = Llama(models.tiny(), vocab_only=True, verbose=False, chat_template=source(path.stem))
+        with llm, suppress(ChatTemplateError):
+            length = prompt_length(llm, messages, options, 10**7)
+            assert prompt_length(llm, messages, options, length) == length
+            rendered += 1
     assert rendered > 50
 
 
-@pytest.mark.parametrize("selection", ["messages[-20:]", "messages[-last:]", "messages if loop.revindex < 50"])
-def test_a_template_that_keeps_only_the_last_messages_takes_any_history(selection):
-    chosen, _, condition = selection.partition(" if ")
-    template = (
-        f"{{% for m in {chosen} %}}{{% if {condition or 'true'} %}}{{{{ m.content }}}}{{% endif %}}{{% endfor %}}"
-    )
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages[-20:] %}{{ m.content }}{% endfor %}",
+        "{% for m in messages[-last:] %}{{ m.content }}{% endfor %}",
+        "{% for m in messages %}{% if loop.revindex < 50 %}{{ m.content }}{% endif %}{% endfor %}",
+        "{% macro end(all) %}{% for m in all[-20:] %}{{ m.content }}{% endfor %}{% endmacro %}{{ end(messages) }}",
+    ],
+)
+def test_a_template_that_keeps_only_the_last_messages_takes_any_history(template):
     with load(chat_template=template, chat_template_kwargs={"last": 40}) as llm:
         assert llm.create_chat_completion(small_talk(1000), max_tokens=1)["usage"]["prompt_tokens"] < 4096

@@ -1,4 +1,4 @@
-"""template_grammar.py finds llama.cpp's rules for JSON by their names. A rule that it misses stays in force silently."""
+"""template_grammar.py finds llama.cpp's rules for JSON by their names. One that it misses stays in force silently."""
 
 import json
 import re

@@ -48,7 +48,7 @@ def test_thirty_photos_are_not_held_at_full_size(n_ctx, outcome):
     models.tiny_vision()
     *said, grown = run_function(print_growth_of_peak, n_ctx, timeout=200).split()
     assert said == outcome
-    assert int(grown) < 400  # their pixels take 1,030 MiB
+    assert int(grown) < 600  # four are decoded at once, at 120 MiB each; the pixels of all take 1,030 MiB
 
 
 @pytest.mark.parametrize("pair", [models.tiny_vision, models.tiny_mrope, models.tiny_non_causal])

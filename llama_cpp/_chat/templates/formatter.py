@@ -42,6 +42,12 @@ class ChatFormatter(Protocol):
 
 @dataclass(frozen=True)
 class StopAtTokens:
+    """A stopping criterion that ends a completion at one of these tokens.
+
+    Args:
+        ids: The tokens.
+    """
+
     ids: Collection[int]
 
     def __call__(self, tokens: Any, logits: Any) -> bool:
