@@ -971,23 +971,74 @@ class Llama:
         self._engine.check_open()
         return self._engine.context.pooling_type
 
-    n_vocab = fork.getter(raw.llama_vocab_n_tokens, "The number of tokens in the vocabulary.")
-    n_params = fork.getter(raw.llama_model_n_params, "The number of weights.")
-    n_ctx_train = fork.getter(raw.llama_model_n_ctx_train, "The context that it was trained on.", "context_length")
-    n_embd = fork.getter(raw.llama_model_n_embd, "The width of its hidden state.", "embedding_length")
-    n_embd_inp = fork.getter(raw.llama_model_n_embd_inp, "The width of an input embedding.", "")
-    n_embd_out = fork.getter(raw.llama_model_n_embd_out, "The width of a vector from `embed`.", "")
-    n_layer = fork.getter(raw.llama_model_n_layer, "The number of layers.", "block_count")
-    n_head = fork.getter(raw.llama_model_n_head, "The first layer's attention heads.", "attention.head_count")
-    n_head_kv = fork.getter(raw.llama_model_n_head_kv, "Its heads for keys and values.", "attention.head_count_kv")
-    n_swa = fork.getter(raw.llama_model_n_swa, "The sliding window in tokens.", "attention.sliding_window")
-    token_bos = fork.getter(raw.llama_vocab_bos, "The id that begins a text, or -1.")
-    token_eos = fork.getter(raw.llama_vocab_eos, "The id that ends a text, or -1.")
-    token_eot = fork.getter(raw.llama_vocab_eot, "The id that ends a turn, or -1.")
-    token_nl = fork.getter(raw.llama_vocab_nl, "The id of a line break, or -1.")
-    token_sep = fork.getter(raw.llama_vocab_sep, "The id that separates two texts, or -1.")
-    token_pad = fork.getter(raw.llama_vocab_pad, "The id of padding, or -1.")
-    token_mask = fork.getter(raw.llama_vocab_mask, "The id of a masked token, or -1.")
+    def n_vocab(self) -> int:
+        """The number of tokens in the vocabulary."""
+        return self._backend.model.ask(raw.llama_vocab_n_tokens, of_vocab=True)
+
+    def n_params(self) -> int:
+        """The number of weights."""
+        return self._backend.model.ask(raw.llama_model_n_params)
+
+    def n_ctx_train(self) -> int:
+        """The context that the model was trained on."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_ctx_train, "context_length")
+
+    def n_embd(self) -> int:
+        """The width of the hidden state."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_embd, "embedding_length")
+
+    def n_embd_inp(self) -> int:
+        """The width of an input embedding."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_embd_inp)
+
+    def n_embd_out(self) -> int:
+        """The width of a vector from `embed`."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_embd_out)
+
+    def n_layer(self) -> int:
+        """The number of layers."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_layer, "block_count")
+
+    def n_head(self) -> int:
+        """The first layer's attention heads."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_head, "attention.head_count")
+
+    def n_head_kv(self) -> int:
+        """The first layer's heads for keys and values."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_head_kv, "attention.head_count_kv")
+
+    def n_swa(self) -> int:
+        """The sliding window in tokens."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_swa, "attention.sliding_window")
+
+    def token_bos(self) -> int:
+        """The id that begins a text, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_bos, of_vocab=True)
+
+    def token_eos(self) -> int:
+        """The id that ends a text, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_eos, of_vocab=True)
+
+    def token_eot(self) -> int:
+        """The id that ends a turn, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_eot, of_vocab=True)
+
+    def token_nl(self) -> int:
+        """The id of a line break, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_nl, of_vocab=True)
+
+    def token_sep(self) -> int:
+        """The id that separates two texts, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_sep, of_vocab=True)
+
+    def token_pad(self) -> int:
+        """The id of padding, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_pad, of_vocab=True)
+
+    def token_mask(self) -> int:
+        """The id of a masked token, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_mask, of_vocab=True)
+
     set_verbosity = staticmethod(log.set_verbosity)
     get_verbosity = staticmethod(log.get_verbosity)
 

@@ -1,6 +1,5 @@
 """Names from JamePeng's fork of llama-cpp-python, mapped onto ours. Its chat handlers are presets in `multimodal`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from .. import llama_cpp as raw
@@ -37,18 +36,3 @@ class Checkpoints:
     def clear(self) -> None:
         for sequence in self._engine.scheduler.sequences:
             self._engine.exclusively(lambda held: held.checkpoints.clear(), sequence)
-
-
-def getter(function: Callable[..., int], explanation: str, key: str | None = None) -> Callable[[Any], int]:
-    """A method for a raw getter of the model or its vocabulary. `key` is for those that need the weights."""
-
-    def method(self: Any) -> int:
-        model = self._backend.model
-        return int(
-            model.ask(function, of_vocab="vocab" in function.__name__)
-            if key is None
-            else model.hyperparameter(function, key)
-        )
-
-    method.__doc__ = explanation
-    return method
