@@ -545,7 +545,7 @@ class Llama:
             response_format: Makes the content JSON: `{"type": "json_object"}`, with or without a "schema"; OpenAI's
                 "json_schema" form; or a Pydantic model class.
             max_tokens: The most tokens to generate. None or 0 fills the context.
-            logprobs: With `top_logprobs`, give each token's log-probability, before any bias or sampler.
+            logprobs: Give each token's bytes and its log-probability, before any bias or sampler.
             top_logprobs: How many alternatives to list for each token.
             chat_template_kwargs: Variables for the template. They win over the constructor's.
             reasoning_format: With "auto", thoughts go to `reasoning_content`. By default they stay in `content`.

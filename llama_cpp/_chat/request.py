@@ -77,7 +77,7 @@ def read_request(messages: Any, options: Mapping[str, Any], of_completion: Conta
         raise InvalidArgumentError("assistant_prefill continues the last message, which must be the assistant's.")
     parallel, literal = _flag(rest, "parallel_tool_calls", True), _flag(rest, "literal_special_tokens", False)
 
-    top_logprobs = rest.pop("top_logprobs", None)
+    top_logprobs = rest.pop("top_logprobs", None) or 0
     rest["logprobs"] = top_logprobs if rest.get("logprobs") else None
     rest["stop"] = checked_stops(rest.get("stop"))
     variables = as_dict(rest.pop("chat_template_kwargs", None) or {}, "chat_template_kwargs")

@@ -12,7 +12,7 @@ from .._errors import InvalidArgumentError
 from .._native.log import logger
 from .._native.model import Model
 from .backend import Generates, Generation, Tokenizer
-from .detokenizer import Detokenizer, LogprobWriter
+from .detokenizer import Detokenizer, LogprobWriter, token_by_token
 from .events import Done, Event, Events, Logprobs, Start, Text, TokenLogprob, Usage
 from .options import CompletionOptions
 
@@ -46,7 +46,7 @@ def complete(
     )
     detokenizer = Detokenizer(model, tokenizer, prompt.ids, options.visible_tokens)
     writer = LogprobWriter(tokenizer, 0 if options.echo else len(prompt.ids if prompt.text is None else prompt.text))
-    text = TextStream(options.stop, per_token=scoring)
+    text = TextStream(options.stop)
     generated: list[int] = []
     entries: list[TokenLogprob] = []  # of the tokens that `text` still holds
     ready: list[Event] = [Start(options.model)]
@@ -54,9 +54,10 @@ def complete(
     def release(pieces: list[Piece]) -> None:
         for piece in pieces:
             if scoring:
-                ready.append(Logprobs(entries[: len(piece.tokens)]))
+                ready.extend(token_by_token(piece, entries[: len(piece.tokens)], bool(text.matched)))
                 del entries[: len(piece.tokens)]
-            ready.append(Text(*piece))
+            else:
+                ready.append(Text(*piece))
 
     # The request ends before the last events go out, so that a reader who stops at them holds nothing.
     with closing(backend.run(generation, call)) as steps:
@@ -91,7 +92,8 @@ def complete(
     release(text.flush())
     yield from ready
     if scoring and not options.stream:
-        yield Logprobs(entries)  # a whole reply also lists the tokens of its stop string
+        # A whole reply also lists the tokens of its stop string.
+        yield Logprobs([entry._replace(data=None) for entry in entries])
     yield Done(reason, usage, text.matched, seconds)
 
 

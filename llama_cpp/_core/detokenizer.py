@@ -2,12 +2,13 @@
 
 import codecs
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from .._engine.logprobs import TokenScore
+from .._engine.text import Piece
 from .._native.model import Model
 from .backend import Tokenizer
-from .events import TokenLogprob
+from .events import Event, Logprobs, Text, TokenLogprob
 
 # A custom tokenizer spells a token by what precedes it. A few are enough, and keep the work per token constant.
 _CONTEXT_TOKENS = 8
@@ -48,8 +49,22 @@ class LogprobWriter:
         text, offset = data.decode(errors="ignore"), self._offset
         self._offset += len(self._decoder.decode(data))
         if score is None:
-            return TokenLogprob(text, offset, None, None)
-        top: dict[str, float] = {}
-        for other, logprob in score.top:
-            top.setdefault(self._tokenizer.detokenize([other]).decode(errors="ignore"), logprob)
-        return TokenLogprob(text, offset, score.logprob, top | {text: score.logprob})
+            return TokenLogprob(text, offset, None, None, data)
+        best = dict(score.top) | {score.token: score.logprob} if score.top else {}
+        top = [(data if token == score.token else self._tokenizer.detokenize([token]), best[token]) for token in best]
+        return TokenLogprob(text, offset, score.logprob, top, data)
+
+
+def token_by_token(piece: Piece, entries: Sequence[TokenLogprob], stopped: bool) -> Iterator[Event]:
+    """Each token of a piece behind its entry, which keeps only the bytes that reached the text.
+
+    The text lacks a stop string, and bytes that make no character.
+    """
+    rest, decoder = piece.text.encode(), codecs.getincrementaldecoder("utf-8")()
+    for token, entry in zip(piece.tokens, entries, strict=True):
+        count = 0
+        for byte in entry.data or b"":
+            count += count < len(rest) and rest[count] == byte
+        data, rest = rest[:count], rest[count:]
+        yield Logprobs([entry._replace(data=None if stopped and not (data or rest) else data)])
+        yield Text(decoder.decode(data), (token,))

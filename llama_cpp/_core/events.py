@@ -42,7 +42,10 @@ class TokenLogprob(NamedTuple):
     token: str
     offset: int
     logprob: float | None
-    top: dict[str, float] | None
+    # The likeliest tokens as their bytes, the likeliest first. Unless there are none, this token is among them.
+    top: Sequence[tuple[bytes, float]] | None
+    # The token's part of the text, so the parts add up to it. None for a token of the stop string.
+    data: bytes | None
 
 
 class Logprobs(NamedTuple):

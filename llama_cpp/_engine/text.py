@@ -13,12 +13,9 @@ class Piece(NamedTuple):
 
 
 class TextStream:
-    """`per_token` keeps a token that ends inside a character as a piece of its own, as logprobs need."""
-
-    def __init__(self, stops: Sequence[str], *, per_token: bool) -> None:
+    def __init__(self, stops: Sequence[str]) -> None:
         self.matched: str | None = None
         self._stops = [stop for stop in stops if stop]
-        self._per_token = per_token
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         self._unfinished = Piece("", ())
         self._held: list[Piece] = []
@@ -26,7 +23,7 @@ class TextStream:
     def push(self, token: int, data: bytes) -> list[Piece]:
         """The pieces that this token releases."""
         piece = Piece(self._unfinished.text + self._decoder.decode(data), (*self._unfinished.tokens, token))
-        inside_character = not self._per_token and bool(self._decoder.getstate()[0])
+        inside_character = bool(self._decoder.getstate()[0])
         self._unfinished = piece if inside_character else Piece("", ())
         if not self._stops:
             return [] if inside_character else [piece]

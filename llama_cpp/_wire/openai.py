@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from itertools import accumulate, pairwise
 from typing import Any
 
 from .._core.events import Done, Events, Logprobs, Reasoning, Start, Text, TokenLogprob, ToolCall, Usage
@@ -50,8 +51,7 @@ def completion_events(responses: Iterable[Json]) -> Events:
                 yield Start(response["model"], response["id"], response["created"])
             for choice in response["choices"][:1]:
                 if logprobs := choice.get("logprobs"):
-                    rows = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=False)
-                    yield Logprobs([TokenLogprob(token, 0, logprob, top) for token, logprob, top in rows])
+                    yield Logprobs(_read_logprobs(logprobs, choice["text"]))
                 reason = choice["finish_reason"]
                 if choice["text"] or not reason:
                     yield Text(choice["text"])
@@ -140,9 +140,45 @@ def _usage(done: Done) -> Json:
 
 
 def _text_choice(text: str, entries: _Entries, reason: str | None) -> Json:
-    keys = ("tokens", "text_offset", "token_logprobs", "top_logprobs")  # in the order of a TokenLogprob
-    logprobs = None if entries is None else {key: [entry[i] for entry in entries] for i, key in enumerate(keys)}
-    return {"text": text, "index": 0, "logprobs": logprobs, "finish_reason": reason}
+    return {"text": text, "index": 0, "logprobs": _text_logprobs(entries), "finish_reason": reason}
+
+
+def _text_logprobs(entries: _Entries) -> Json | None:
+    if entries is None:
+        return None
+    return {
+        "tokens": [entry.token for entry in entries],
+        "text_offset": [entry.offset for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "top_logprobs": [_by_spelling(entry) for entry in entries],
+    }
+
+
+def _by_spelling(entry: TokenLogprob) -> Json | None:
+    if entry.top is None:
+        return None
+    top: Json = {}
+    for data, logprob in entry.top:
+        top.setdefault(data.decode(errors="ignore"), logprob)
+    return top | {entry.token: entry.logprob}
+
+
+def _read_logprobs(logprobs: Json, text: str) -> list[TokenLogprob]:
+    """These hold no bytes, so a character that spans tokens counts to the last of them, by the offsets."""
+    offsets = logprobs.get("text_offset") or list(accumulate(map(len, logprobs["tokens"][:-1]), initial=0))
+    parts = [text[start:end] for start, end in pairwise([*(offset - offsets[0] for offset in offsets), None])]
+    return [
+        TokenLogprob(
+            token,
+            0,
+            logprob,
+            [(other.encode(), value) for other, value in (top or {}).items()],
+            None if token and not part else part.encode(),
+        )
+        for token, logprob, top, part in zip(
+            logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], parts, strict=False
+        )
+    ]
 
 
 def _call(start: Start, event: ToolCall) -> Json:
@@ -158,10 +194,14 @@ def _chat_logprobs(entries: _Entries) -> Json | None:
     content = [
         {
             "token": token,
-            "bytes": None,
+            "bytes": list(data),
             "logprob": logprob,
-            "top_logprobs": [{"token": text, "logprob": value, "bytes": None} for text, value in (top or {}).items()],
+            "top_logprobs": [
+                {"token": other.decode(errors="ignore"), "logprob": value, "bytes": list(other)}
+                for other, value in top or ()
+            ],
         }
-        for token, _, logprob, top in entries
+        for token, _, logprob, top, data in entries
+        if data is not None
     ]
     return {"content": content, "refusal": None}

@@ -78,13 +78,20 @@ def program_lengths(paths):
         yield "streamed to the end", steady(llm([70] * 250, max_tokens=None, seed=2, stream=True))
 
 
+def without_bytes(value):
+    """The reference leaves them empty."""
+    if isinstance(value, dict):
+        return {key: None if key == "bytes" else without_bytes(item) for key, item in value.items()}
+    return [without_bytes(item) for item in value] if isinstance(value, list) else value
+
+
 def program_logprobs(paths):
     with load(paths["smollm"], logits_all=True) as llm:
         for count, stream in itertools.product((0, 3), (False, True)):
             yield f"{count} {stream}", steady(llm(PROMPT, max_tokens=3, seed=1, logprobs=count, stream=stream))
         options = {"max_tokens": 2, "seed": 1, "logprobs": True, "top_logprobs": 2}
-        yield "chat", steady(llm.create_chat_completion(QUESTION, **options))
-        yield "chat, streamed", steady(llm.create_chat_completion(QUESTION, stream=True, **options))
+        yield "chat", without_bytes(steady(llm.create_chat_completion(QUESTION, **options)))
+        yield "chat, streamed", without_bytes(steady(llm.create_chat_completion(QUESTION, stream=True, **options)))
     with load(paths["tiny"], logits_all=True) as llm:
         yield "echo after a BOS", steady(llm("Hi", max_tokens=3, seed=1, logprobs=2, echo=True))
     yield "static", Llama.logits_to_logprobs(np.array([[1, 2, -np.inf], [0, 0, 0]], np.single))

@@ -89,6 +89,15 @@ def test_logprobs_need_no_logits_all(server):
         assert len(checked(ChatCompletion, response).choices[0].logprobs.content) == 12
 
 
+def test_the_bytes_of_logprobs_add_up_to_the_text(client):
+    options = {"model": "any", "messages": QUESTION, "logprobs": True, "extra_body": {"grammar": 'root ::= "a🙂é"'}}
+    plain = client.chat.completions.create(**options).choices[0].logprobs.content
+    chunks = client.chat.completions.create(**options, stream=True)
+    streamed = [entry for chunk in chunks if chunk.choices[0].logprobs for entry in chunk.choices[0].logprobs.content]
+    for entries in (plain, streamed):
+        assert [entry.bytes for entry in entries] == [[byte] for byte in "a🙂é".encode()]
+
+
 def test_json_schema(client):
     reply = client.chat.completions.parse(model="tiny", messages=QUESTION, response_format=Paint, temperature=0)
     assert isinstance(reply.choices[0].message.parsed, Paint)
