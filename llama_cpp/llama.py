@@ -205,7 +205,7 @@ class Llama:
             type_k: The type of the key cache, as ggml's number or a name such as "q8_0". None is f16.
             type_v: The type of the value cache, likewise.
             spm_infill: Put the suffix before the prefix in infill prompts.
-            verbose: True logs everything, and False only errors. It holds for the whole process.
+            verbose: True logs everything, and False only errors and lost input. It holds for the whole process.
             verbosity: In place of `verbose`: 0 to 5, or "none", "error", "warn", "info", "trace" or "debug".
             n_parallel: Requests that run at once, in the same batches.
             chat_handler_kwargs: Keywords for the handler that `mmproj_path` makes, such as `use_gpu`.
@@ -247,8 +247,7 @@ class Llama:
             speculative=speculative, load_mtp=load_mtp, n_rs_seq=n_rs_seq, jump_forward=jump_forward,
         )  # fmt: skip
         log.set_verbosity(bool(verbose) if verbosity is None else verbosity)
-        if unknown := fork.take_constructor_aliases(kwargs, self._options):
-            log.logger.warning("Llama ignores these unknown keywords: %s", sorted(unknown))
+        fork.take_other_keywords(kwargs, self._options, Llama.__init__)
         self.verbose, self.tensor_split, self.kv_overrides = verbose, tensor_split, kv_overrides
         self.lora_base, self.lora_scale, self.lora_path = lora_base, lora_scale, lora_path
         self.last_n_tokens_size, self.spm_infill = last_n_tokens_size, spm_infill
@@ -864,7 +863,7 @@ class Llama:
             cache: A `LlamaRAMCache` or `LlamaDiskCache`, or None for no cache. It is used only with `n_parallel=1`.
         """
         if cache is not None and self.n_parallel > 1:
-            log.logger.warning("With n_parallel above 1 the sequences share prefixes, and the cache is not used.")
+            log.warn_of_loss("With n_parallel above 1 the sequences share prefixes, and the cache is not used.")
         self.cache = cache
 
     def set_seed(self, seed: int) -> None:

@@ -7,7 +7,7 @@ from .._call import Call
 from .._chat.templates.formats import guess_chat_format_from_gguf_metadata
 from .._core.events import Done, Start, Usage
 from .._errors import ArgumentTypeError, CancelledError
-from .._native.log import logger
+from .._native.log import warn_of_loss
 from .._native.process import dismiss_threads
 from .._wire.openai import closing_if_possible
 from .detour import Detour, is_replaced
@@ -32,7 +32,7 @@ def set_up(llama: Host, options: Mapping[str, Any]) -> None:
         from .multimodal.gguf import MTMDChatHandler
 
         if llama.chat_handler is not None:
-            logger.warning("mmproj_path replaces the chat_handler that was passed beside it.")
+            warn_of_loss("mmproj_path replaces the chat_handler that was passed beside it.")
         keywords = {name: options[name] for name in ("image_min_tokens", "image_max_tokens") if options[name]}
         keywords |= {"verbose": llama.verbose, **(options["chat_handler_kwargs"] or {})}
         llama.chat_handler = MTMDChatHandler(clip_model_path=options["mmproj_path"], **keywords)

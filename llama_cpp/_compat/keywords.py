@@ -1,7 +1,8 @@
 """The keywords of the completion methods: their types, the signatures that programs inspect, and their other names."""
 
+import difflib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from .. import llama_types as types
@@ -95,7 +96,8 @@ def public_signature(further: type | None = None) -> Callable[[_Method], _Method
 def with_further(further: type, given: Mapping[str, Any], /, **keywords: Any) -> dict[str, Any]:
     """All keywords, each under its one name. Handlers know only llama-cpp-python's, so ours go along only when set."""
     if unknown := given.keys() - further.__annotations__.keys():
-        raise ArgumentTypeError(f"The completion got an unexpected keyword argument {min(unknown)!r}.")
+        advice = nearest(min(unknown), [*keywords, *further.__annotations__])
+        raise ArgumentTypeError(f"The completion got an unexpected keyword argument {min(unknown)!r}.{advice}")
     keywords |= {name: value for name, value in given.items() if value is not None}
     if not isinstance(keywords.get("stream_options") or {}, Mapping):
         raise ArgumentTypeError('stream_options must be a dict such as {"include_usage": True}.')
@@ -107,6 +109,11 @@ def with_further(further: type, given: Mapping[str, Any], /, **keywords: Any) ->
         except (AttributeError, KeyError, TypeError):
             raise ArgumentTypeError('active_loras must be a list of {"name": ..., "scale": ...}.') from None
     return keywords
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence to append that names the keyword which was probably meant, or nothing."""
+    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name.lower(), known, n=1))
 
 
 def wants_usage(keywords: Mapping[str, Any]) -> bool:

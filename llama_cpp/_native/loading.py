@@ -9,7 +9,7 @@ from .._errors import ArgumentTypeError, ModelLoadError
 from . import placement
 from .context import Context
 from .files import checked_gguf
-from .log import logger
+from .log import warn_of_loss
 from .model import Model
 from .params import context_params, model_params, sized, whole_number
 from .preflight import preflight_model
@@ -51,7 +51,7 @@ def place_layers(
     if options["rpc_servers"]:
         placement.use_rpc_servers(model, options["rpc_servers"])
         if not model.n_gpu_layers:
-            logger.warning("With n_gpu_layers=0 no layer goes to the rpc_servers. Pass n_gpu_layers=-1.")
+            warn_of_loss("With n_gpu_layers=0 no layer goes to the rpc_servers. Pass n_gpu_layers=-1.")
     expert_layers = whole_number("n_cpu_moe", options["n_cpu_moe"], 0)
     if options["cpu_moe"] or expert_layers:
         placement.keep_experts_on_cpu(model, None if options["cpu_moe"] else min(expert_layers, _MAX_LAYERS))

@@ -26,6 +26,10 @@ _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if
 
 _verbosity = 2
 _filters: tuple[str, ...] = ()
+# Its own level lets a line pass to the parent's handlers under `verbose=False`.
+_losses = logger.getChild("lost")
+_losses.setLevel(logging.WARNING)
+_shown: set[tuple[str, str]] = set()
 
 
 class _StderrUnlessConfigured(logging.Handler):
@@ -41,6 +45,19 @@ class _StderrUnlessConfigured(logging.Handler):
 
 
 logger.addHandler(_StderrUnlessConfigured())
+
+
+def warn_of_loss(message: str, *args: object, about: object = None) -> None:
+    """Warn that something which the program gave us goes unused.
+
+    Where only errors are logged this shows too, but once for each `about`, which is by default `args`.
+    """
+    key = message, repr(args if about is None else about)
+    if logger.isEnabledFor(logging.WARNING):
+        logger.warning(message, *args, stacklevel=2)
+    elif logger.isEnabledFor(logging.ERROR) and key not in _shown:
+        _shown.add(key)
+        _losses.warning(message, *args, stacklevel=2)
 
 
 def _on_line(level: int, text: bytes, _user_data: object) -> None:

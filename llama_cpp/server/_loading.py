@@ -13,7 +13,7 @@ from .. import llama_multimodal as multimodal
 from .._compat.chat import handler_of
 from .._compat.multimodal.handler import MultimodalHandler
 from .._errors import InvalidArgumentError
-from .._native.log import logger
+from .._native.log import warn_of_loss
 from ..llama import Llama
 from ..llama_cache import LlamaDiskCache, LlamaRAMCache
 from ..llama_speculative import LlamaPromptLookupDecoding, SpecConfig
@@ -46,7 +46,7 @@ def load(settings: ModelSettings) -> Llama:
     projector = settings.mmproj_path or settings.clip_model_path
     handler = _chat_handler(settings, projector)
     if projector and settings.chat_format and not isinstance(handler, MultimodalHandler):
-        logger.warning("The chat format %r reads only text, so the projector is not loaded.", settings.chat_format)
+        warn_of_loss("The chat format %r reads only text, so the projector is not loaded.", settings.chat_format)
     projector = None if settings.chat_format else projector
 
     options = {name: getattr(settings, name) for name in _PASSED_ON}

@@ -21,6 +21,11 @@ def test_unknown_keywords_are_accepted_and_logged(caplog):
     assert "['f16_kv', 'n_parts']" in caplog.text
 
 
+def test_a_calls_unknown_keyword_names_the_nearest():
+    with pytest.raises(TypeError, match="'max_token'. Did you mean 'max_tokens'"):
+        load().create_completion("a", max_token=3)
+
+
 def test_n_ctx_zero_is_the_trained_length():
     llm = load(n_ctx=0)
     assert llm.n_ctx() == llm.context_params.n_ctx == llm.n_ctx_train() == 8192
