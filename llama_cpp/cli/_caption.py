@@ -17,7 +17,10 @@ from ..llama import Llama
 from . import _model
 from ._terminal import Parser, report
 
-_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+_SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif"),
+    *(".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"),
+)
 _RECORD_START = b'{"file": '
 
 

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.cli.command import COMMAND, HOSTILE, QUICK, answer, is_inert, question, run, started
+from tests.media.samples import heic
 from tests.support import models
 
 NAMES = ["below/blue.webp", "green.JPG", "red.png"]
@@ -40,6 +41,13 @@ def test_each_picture_gets_its_own_caption_and_a_broken_one_is_passed_over(folde
     complaint, summary = result.stderr.splitlines()
     assert complaint.startswith("llama-cpp: broken.png: ")
     assert "1 of 4" in summary
+
+
+def test_a_phones_pictures_are_found(tmp_path):
+    names = ["IMG_0001.HEIC", "b.heif", "c.HIF"]
+    for name in names:
+        (tmp_path / name).write_bytes(heic(Image.new("RGB", (64, 64), "red")))
+    assert sorted(captions(run(*words(tmp_path)).stdout)) == names
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse these names")

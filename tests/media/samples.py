@@ -27,6 +27,14 @@ def encoded(image, kind="PNG", **options):
     return file.getvalue()
 
 
+def heic(image, **options):
+    import pillow_heif
+
+    file = io.BytesIO()
+    pillow_heif.from_pillow(image).save(file, quality=-1, chroma=444, **options)
+    return file.getvalue()
+
+
 def data_uri(data):
     return "data:image/png;base64," + base64.b64encode(data).decode()
 
