@@ -51,7 +51,9 @@ def relevance(
     layout, (limit, setting) = _pair_layout(backend.model), backend.longest_input()
     room = limit - sum(len(part) for part in layout if isinstance(part, list))
     if n_cut := sum(len(query_tokens) + len(tokens) > room for tokens in document_tokens):
-        warn_of_loss("%d of %d pairs were cut to %d tokens (%s).", n_cut, len(document_tokens), limit, setting, about=limit)
+        warn_of_loss(
+            "%d of %d pairs were cut to %d tokens (%s).", n_cut, len(document_tokens), limit, setting, about=limit
+        )
     pairs = _fitted(backend, [_pair(layout, query_tokens, tokens, room) for tokens in document_tokens], False)
     return [float(scores[0]) for scores in backend.embed(pairs, call)], sum(map(len, pairs))
 
@@ -66,7 +68,9 @@ def _fitted(backend: Backend, inputs: list[list[int]], truncate: bool) -> list[l
         message = f"Requested tokens ({lengths[0]}) exceed batch size of {limit} ({setting})."
         raise ContextLengthError(message)._with(n_tokens=lengths[0])
     if lengths:
-        warn_of_loss("%d of %d inputs were cut to %d tokens (%s).", len(lengths), len(inputs), limit, setting, about=limit)
+        warn_of_loss(
+            "%d of %d inputs were cut to %d tokens (%s).", len(lengths), len(inputs), limit, setting, about=limit
+        )
     return [[*ids[: limit - 1], ids[-1]] if len(ids) > limit and ids[-1] in closers else ids[:limit] for ids in inputs]
 
 

@@ -22,7 +22,7 @@ def test_unknown_keywords_are_accepted_and_logged(caplog):
 
 
 def test_a_calls_unknown_keyword_names_the_nearest():
-    with pytest.raises(TypeError, match="'max_token'. Did you mean 'max_tokens'"):
+    with pytest.raises(TypeError, match=r"'max_token'\. Did you mean 'max_tokens'"):
         load().create_completion("a", max_token=3)
 
 

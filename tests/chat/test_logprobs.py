@@ -47,7 +47,9 @@ def test_the_bytes_add_up_to_the_text(script, stop, parts, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("stop", "expected"), [(None, "Voilà 🦙 日本 there"), ("ere", "Voilà 🦙 日本 th"), ("🦙", "Voilà ")])
+@pytest.mark.parametrize(
+    ("stop", "expected"), [(None, "Voilà 🦙 日本 there"), ("ere", "Voilà 🦙 日本 th"), ("🦙", "Voilà ")]
+)
 def test_tokens_that_hold_the_end_of_the_text_and_more(stop, expected, stream):
     llm = load(models.smollm())
     tokens = llm.tokenize("Voilà 🦙 日本 there".encode())

@@ -16,9 +16,7 @@ def run(chunks, stops):
 
 
 @settings(derandomize=True, max_examples=500, deadline=None)
-@given(
-    TEXTS, st.lists(st.text("ab é🙂", min_size=1, max_size=3), max_size=3), st.sets(st.integers(0, 48))
-)
+@given(TEXTS, st.lists(st.text("ab é🙂", min_size=1, max_size=3), max_size=3), st.sets(st.integers(0, 48)))
 def test_the_pieces_join_to_the_text_before_the_first_stop_seen(text, stops, cuts):
     data = text.encode()
     ends = sorted({min(cut, len(data)) for cut in cuts} | {len(data)})

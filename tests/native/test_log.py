@@ -29,22 +29,23 @@ assert during and all(seen == before for seen in during)
 LOSSES = """
 import sys
 from llama_cpp import Llama, LlamaRAMCache
-from tests.support import models
 
+tiny, minilm, reranker, *vision = sys.argv[2:]
 quiet = {"n_threads": 1, "verbose": False, "verbosity": sys.argv[1] or None}
 for count in (1, 2):
-    Llama(models.tiny(), nctx=4096, temperature=0, zzz=1, n_keep=1, kv_unified=True, f16_kv=True, **quiet).close()
-    with Llama(models.minilm(), embedding=True, n_batch=64, **quiet) as llm:
+    Llama(tiny, nctx=4096, temperature=0, zzz=1, n_keep=1, kv_unified=True, f16_kv=True, **quiet).close()
+    with Llama(minilm, embedding=True, n_batch=64, **quiet) as llm:
         llm.embed(["cat " * 100] * count)
-    with Llama(models.reranker(), embedding=True, n_batch=64, **quiet) as llm:
+    with Llama(reranker, embedding=True, n_batch=64, **quiet) as llm:
         llm.rerank("cat", ["cat " * 100] * count)
-    with Llama(*models.tiny_vision(), chat_handler=print, n_parallel=2, **quiet) as llm:
+    with Llama(*vision, chat_handler=print, n_parallel=2, **quiet) as llm:
         llm.set_cache(LlamaRAMCache())
 """
 
 
 def test_verbose_false_shows_each_loss_once():
-    assert run_python(LOSSES, "").stderr.splitlines() == [
+    paths = models.tiny(), models.minilm(), models.reranker(), *models.tiny_vision()
+    assert run_python(LOSSES, "", *paths).stderr.splitlines() == [
         "Llama ignores the unknown keyword 'nctx'. Did you mean 'n_ctx'?",
         "Llama ignores the unknown keyword 'temperature'. Pass it to each call.",
         "Llama ignores the unknown keyword 'zzz'.",
@@ -53,7 +54,7 @@ def test_verbose_false_shows_each_loss_once():
         "mmproj_path replaces the chat_handler that was passed beside it.",
         "With n_parallel above 1 the sequences share prefixes, and the cache is not used.",
     ]
-    assert run_python(LOSSES, "none").stderr == ""
+    assert run_python(LOSSES, "none", *paths).stderr == ""
 
 
 def test_verbose_false_prints_nothing():
