@@ -171,7 +171,7 @@ class Llama:
             n_ctx: Tokens that the context holds, for all running requests together, rounded up to a multiple of 256.
                 0 takes the trained length.
             n_batch: The most tokens in one call of the model.
-            n_ubatch: The most tokens in one pass of its graph.
+            n_ubatch: The most tokens in one pass of its graph. Both grow to hold a picture that needs one pass.
             n_threads: Threads for one token. None takes the physical cores within the affinity mask and cgroup quota.
             n_threads_batch: Threads for batches and the projector, likewise.
             rope_scaling_type: -1 the model's own, 0 none, 1 linear, 2 YaRN, 3 LongRoPE.
@@ -257,7 +257,7 @@ class Llama:
         options = {**self._options, "progress_callback": progress_callback}
         config = self._options["speculative"] = drafting.take_config(options, draft_model)
         try:
-            self._backend = LocalBackend(options, config, drafter_of(self))
+            self._backend = LocalBackend(options, config, drafter_of(self), chat.projector_needs(options, chat_handler))
             self._stack.callback(self._backend.close)
             self._engine = self._backend.engine
             model, context = self._engine.model, self._engine.context
@@ -718,7 +718,7 @@ class Llama:
     def rerank(
         self, query: str, documents: Sequence[str], top_n: int | None = None, *, _call: Call | None = None
     ) -> list[types.RerankResult]:
-        """Each document's `index` and `relevance_score`, best first. It needs a reranker, loaded with rank pooling.
+        """Each document's `index` and `relevance_score`, best first. It needs a reranker and `embedding=True`.
 
         Args:
             query: What the documents should answer.

@@ -1,13 +1,15 @@
 """A chat on a `Llama`: which handler answers it."""
 
 from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from .._call import Call
 from .._chat.templates.formats import guess_chat_format_from_gguf_metadata
 from .._core.events import Done, Start, Usage
-from .._errors import ArgumentTypeError, CancelledError
+from .._errors import ArgumentTypeError, CancelledError, LlamaError
 from .._native.log import warn_of_loss
+from .._native.preflight import ProjectorNeeds
 from .._native.process import dismiss_threads
 from .._wire.openai import closing_if_possible
 from .detour import Detour, is_replaced
@@ -15,6 +17,21 @@ from .handlers import Handler, Jinja2ChatFormatter, as_reply, get_chat_completio
 from .host import Host
 
 _DEFAULT_TEMPLATE = "chat_template.default"
+
+
+def projector_needs(options: Mapping[str, Any], handler: object) -> ProjectorNeeds:
+    """Those of the projector that the constructor names, itself or through its handler."""
+    bounds, path = ("image_min_tokens", "image_max_tokens"), options["mmproj_path"]
+    if path is None:
+        path, given = getattr(handler, "clip_model_path", None), {name: getattr(handler, name, -1) for name in bounds}
+    else:
+        given = {**options, **(options["chat_handler_kwargs"] or {})}
+    if path is not None:
+        from .._native.projector import needs_of
+
+        with suppress(LlamaError):  # loading the projector reports it
+            return needs_of(path, *(given[name] or -1 for name in bounds))
+    return ProjectorNeeds()
 
 
 def set_up(llama: Host, options: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
@@ -75,6 +76,12 @@ def draft_options(
     layers = config.draft_n_gpu_layers
     result["n_gpu_layers"] = ("all" if options["n_gpu_layers"] else 0) if layers == "auto" else layers
     return result | {"cpu_moe": config.draft_cpu_moe, "n_cpu_moe": config.draft_n_cpu_moe} | config.draft_model_kwargs
+
+
+def offloaded_bytes(config: SpecConfig | None, draft_model: object) -> int:
+    """The size of the draft model's file, if the constructor is going to put it on a device."""
+    path = draft_model if config is None else config.draft_n_gpu_layers and config.draft_model_path
+    return os.path.getsize(path) if isinstance(path, (str, os.PathLike)) and os.path.isfile(path) else 0
 
 
 def attach_heads(engine: Engine, options: Mapping[str, Any], config: SpecConfig) -> None:

@@ -1,8 +1,9 @@
 """From texts to the inputs of an embedding or reranking model."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from .. import llama_cpp as raw
 from .._call import Call
 from .._chat.messages import utf8
 from .._errors import ArgumentTypeError, ContextLengthError, InvalidArgumentError
+from .._native.chat import control_pattern
 from .._native.context import Floats
 from .._native.log import warn_of_loss
 from .._native.model import Model
@@ -21,6 +23,22 @@ _TOKENS_NEAR_A_CUT = 256
 _USUAL_TOKEN_LENGTH = 8
 # A text may end in a typed separator, which `_fitted` keeps when it cuts.
 _CLOSING_TOKEN_LENGTH = 32
+_PLACEHOLDER = re.compile(r"\{(query|document)\}")
+# Of a classifier's several scores, the one with such a label says how relevant a document is. Otherwise the first does.
+_RELEVANT_LABELS = (b"yes", b"true", b"relevant", b"positive", b"label_1")
+
+
+class _Text(NamedTuple):
+    """One half of a pair, of which the first `n_kept` tokens fit."""
+
+    text: str
+    tokens: list[int]
+    n_kept: int = 0
+
+    def kept(self, tokenizer: Tokenizer) -> str:
+        if self.n_kept == len(self.tokens):
+            return self.text
+        return self.text[: len(tokenizer.detokenize(self.tokens[: self.n_kept]).decode(errors="ignore"))]
 
 
 def embed(backend: Backend, tokenizer: Tokenizer, given: Any, truncate: bool, call: Call) -> tuple[list[Floats], int]:
@@ -47,15 +65,18 @@ def relevance(
     texts = [query, *documents] if isinstance(documents, Iterable) and not isinstance(documents, str) else [None]
     if not all(isinstance(text, str) for text in texts):
         raise ArgumentTypeError("rerank takes a query string and a list of document strings.")
-    query_tokens, *document_tokens = (_leading_tokens(backend, tokenizer, text or "", add_bos=False) for text in texts)
-    layout, (limit, setting) = _pair_layout(backend.model), backend.longest_input()
-    room = limit - sum(len(part) for part in layout if isinstance(part, list))
-    if n_cut := sum(len(query_tokens) + len(tokens) > room for tokens in document_tokens):
-        warn_of_loss(
-            "%d of %d pairs were cut to %d tokens (%s).", n_cut, len(document_tokens), limit, setting, about=limit
-        )
-    pairs = _fitted(backend, [_pair(layout, query_tokens, tokens, room) for tokens in document_tokens], False)
-    return [float(scores[0]) for scores in backend.embed(pairs, call)], sum(map(len, pairs))
+    model, (limit, setting) = backend.model, backend.longest_input()
+    template = model.chat_templates.get("chat_template.rerank")
+    join = partial(_in_template, model, tokenizer, template) if template else partial(_with_separators, model)
+    first, *others = (
+        _Text(text or "", _leading_tokens(backend, tokenizer, text or "", add_bos=False)) for text in texts
+    )
+    results = [_fitted_pair(join, first, other, limit) for other in others]
+    if n_cut := sum(was_cut for _, was_cut in results):
+        warn_of_loss("%d of %d pairs were cut to %d tokens (%s).", n_cut, len(results), limit, setting, about=limit)
+    pairs = _fitted(backend, [model.checked_tokens(pair).tolist() for pair, _ in results], False)
+    column = next((i for i, label in enumerate(model.score_labels) if label.lower() in _RELEVANT_LABELS), 0)
+    return [float(scores[column]) for scores in backend.embed(pairs, call)], sum(map(len, pairs))
 
 
 def _fitted(backend: Backend, inputs: list[list[int]], truncate: bool) -> list[list[int]]:
@@ -74,16 +95,42 @@ def _fitted(backend: Backend, inputs: list[list[int]], truncate: bool) -> list[l
     return [[*ids[: limit - 1], ids[-1]] if len(ids) > limit and ids[-1] in closers else ids[:limit] for ids in inputs]
 
 
-def _pair_layout(model: Model) -> list[list[int] | str]:
-    """The model's own tokens, around the names of the two texts. Special tokens in those stay text."""
-    if template := model.chat_templates.get("chat_template.rerank"):
-        parts = re.split(r"\{(query|document)\}", template)
-        return [part if i % 2 else model.tokenize(part.encode(), False, True) for i, part in enumerate(parts)]
-    if model.ask(raw.llama_vocab_type, of_vocab=True) == raw.LLAMA_VOCAB_TYPE_WPM:
-        return [[model.bos], "query", [model.sep], "document", [model.sep]]
+def _fitted_pair(
+    join: Callable[[_Text, _Text], list[int]], query: _Text, document: _Text, limit: int
+) -> tuple[list[int], bool]:
+    """The pair's tokens, and whether it was cut. The longer text gives way first."""
+    total = len(query.tokens) + len(document.tokens)
+    room = min(total, limit)
+    while True:
+        n_query = min(len(query.tokens), max(room // 2, room - len(document.tokens)))
+        pair = join(query._replace(n_kept=n_query), document._replace(n_kept=room - n_query))
+        if len(pair) <= limit or not room:
+            return pair, room < total
+        room = max(room - (len(pair) - limit), 0)
+
+
+def _with_separators(model: Model, query: _Text, document: _Text) -> list[int]:
+    first, second = query.tokens[: query.n_kept], document.tokens[: document.n_kept]
+    kind = model.ask(raw.llama_vocab_type, of_vocab=True)
+    if kind == raw.LLAMA_VOCAB_TYPE_WPM:
+        return [model.bos, *first, model.sep, *second, model.sep]
+    # XLM-R has two separators between the texts, which older files do not record.
+    is_old_xlmr = kind == raw.LLAMA_VOCAB_TYPE_UGM and "tokenizer.ggml.add_sep_token" not in model.metadata
     end = [model.eos if model.eos >= 0 else model.sep] if model.adds_eos else []
-    separator = [model.sep] if model.adds_sep else []
-    return [[model.bos] if model.adds_bos else [], "query", end + separator, "document", end]
+    separator = [model.sep] if model.adds_sep else end if is_old_xlmr else []
+    return [model.bos] * model.adds_bos + first + end + separator + second + end
+
+
+def _in_template(model: Model, tokenizer: Tokenizer, template: str, query: _Text, document: _Text) -> list[int]:
+    """The tokens of the filled template as one text. Special tokens in the query and the document stay text."""
+    texts, control = {"query": query.kept(tokenizer), "document": document.kept(tokenizer)}, control_pattern(model)
+    # Every second piece is one of the template's special tokens, at which a tokenizer cuts anyway.
+    pieces = [_PLACEHOLDER.sub(lambda match: texts[match[1]], piece) for piece in control.split(template)]
+    if not any(map(control.search, pieces[::2])):
+        return tokenizer.tokenize(utf8("".join(pieces)), False, True)
+    return [
+        token for i, piece in enumerate(pieces) if piece for token in tokenizer.tokenize(utf8(piece), False, i % 2 == 1)
+    ]
 
 
 def _leading_tokens(backend: Backend, tokenizer: Tokenizer, text: str, *, add_bos: bool) -> list[int]:
@@ -117,10 +164,3 @@ def unit_length(vectors: Floats) -> Floats:
     norms = np.linalg.norm(vectors.astype(np.double), axis=-1, keepdims=True)
     scaled: Floats = (vectors / np.where(norms, norms, 1)).astype(np.single)
     return scaled
-
-
-def _pair(layout: list[list[int] | str], query: list[int], document: list[int], room: int) -> list[int]:
-    """The longer text gives way first."""
-    query = query[: max(room // 2, room - len(document), 0)]
-    texts = {"query": query, "document": document[: max(room - len(query), 0)]}
-    return [token for part in layout for token in (texts[part] if isinstance(part, str) else part)]

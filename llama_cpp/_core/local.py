@@ -20,8 +20,9 @@ from .._engine.request import Policy, Report
 from .._engine.state import LlamaState
 from .._errors import CancelledError
 from .._native import loading
-from .._native.context import Floats
+from .._native.context import Context, Floats
 from .._native.log import logger
+from .._native.preflight import ProjectorNeeds
 from .._native.process import dismiss_threads, return_free_memory
 from .._native.projector import Bitmap, Projector, Text
 from ..llama_speculative import SpecConfig, SpeculativeType
@@ -35,13 +36,17 @@ _CHECKS = {"generate": Engine.check_generates, "embed": embeddings.check_embeds,
 
 
 class LocalBackend:
-    def __init__(self, options: Mapping[str, Any], config: SpecConfig | None, draft_model: object) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], config: SpecConfig | None, draft_model: object, projector: ProjectorNeeds
+    ) -> None:
         """`options` are the keywords of `Llama`. On failure nothing stays allocated."""
         self._config, self._draft_engine = config, None
         self.draft_counts = DraftCounts()  # of the latest request
         with ExitStack() as stack:
             stack.callback(return_free_memory)
-            self.engine = engine = _load(options, bool(options["logits_all"]), stack)
+            reserved = projector.n_bytes + drafting.offloaded_bytes(config, draft_model)
+            context = loading.load(options, projector.n_ubatch, reserved)
+            self.engine = engine = _start(context, options, bool(options["logits_all"]), stack)
             self.model, self.capacity = engine.model, engine.runner.capacity
             if options["lora_path"]:
                 engine.adapters.load("default", options["lora_path"], options["lora_scale"])
@@ -54,7 +59,7 @@ class LocalBackend:
             kind = config.spec_type if config and not options["vocab_only"] else None
             if isinstance(draft_model, (str, os.PathLike)) or kind is SpeculativeType.DRAFT_SIMPLE:
                 for_draft = drafting.draft_options(options, config, draft_model, engine.context.n_ctx)
-                self._draft_engine = _load(for_draft, False, stack)
+                self._draft_engine = _start(loading.load(for_draft), for_draft, False, stack)
             elif config and kind in (SpeculativeType.DRAFT_MTP, SpeculativeType.DRAFT_EAGLE3):
                 drafting.attach_heads(
                     engine, drafting.draft_options(options, config, None, engine.context.n_ctx), config
@@ -165,8 +170,7 @@ class LocalBackend:
         return draft_model.engine if isinstance(draft_model, LocalBackend) else draft_model
 
 
-def _load(options: Mapping[str, Any], logits_all: bool, stack: ExitStack) -> Engine:
-    context = loading.load(options)
+def _start(context: Context, options: Mapping[str, Any], logits_all: bool, stack: ExitStack) -> Engine:
     stack.callback(context.model.close)
     engine = Engine(context, int(options["n_parallel"]), logits_all)
     stack.callback(engine.close)

@@ -21,7 +21,8 @@ def longest_input(engine: Engine) -> tuple[int, str]:
     """How many tokens one text may have, and the setting that says so."""
     context = engine.context
     bounds = [(context.n_batch, "n_batch"), (context.n_ctx, "n_ctx")]
-    may_split = context.pooling_type in (raw.LLAMA_POOLING_TYPE_NONE, raw.LLAMA_POOLING_TYPE_LAST)
+    # A causal reranker, too, reads its score from the last token.
+    may_split = context.pooling_type not in (raw.LLAMA_POOLING_TYPE_MEAN, raw.LLAMA_POOLING_TYPE_CLS)
     if not (context.has_memory and context.is_causal and may_split):
         bounds.append((context.n_ubatch, "n_ubatch"))
     if engine.model.learned_positions:
@@ -40,8 +41,15 @@ def check_embeds(engine: Engine) -> None:
 
 def check_reranks(engine: Engine) -> None:
     check_embeds(engine)
-    if engine.context.pooling_type != raw.LLAMA_POOLING_TYPE_RANK or not engine.model.n_rank_scores:
+    if not engine.model.n_rank_scores:
+        raise EngineError("rerank needs a reranking model, and this file has no classifier.")
+    if engine.context.pooling_type != raw.LLAMA_POOLING_TYPE_RANK:
         raise EngineError("rerank needs a reranking model, loaded with pooling_type=LLAMA_POOLING_TYPE_RANK.")
+    if engine.model.lacks_pooler:
+        raise EngineError(
+            "This cross-encoder's file lacks BERT's pooler, which llama.cpp's converter drops, so its scores would be "
+            "noise. Llama.from_pretrained converts the original repository with it."
+        )
 
 
 def embed(engine: Engine, inputs: list[list[int]], call: Call) -> list[Floats]:

@@ -75,7 +75,7 @@ class Memory:
             self._swap_in(request, request.swapped, sequence)
         elif donor:
             self._borrow(sequence, donor, request)
-        elif request.policy.continues and request.state is State.QUEUED:
+        elif request.policy.continues and request.state is State.QUEUED and request.adapters.earlier is None:
             sequence.adapters = request.adapters.tag  # `eval` goes on from a loaded state, whichever adapters made it
         shared = request.shared_with(sequence)
         has_logits = shared == sequence.n and sequence.logits is not None

@@ -98,7 +98,7 @@ class Request:
     def __init__(
         self, ids: Ids, spans: list[MediaSpan], capacity: int, adapters: Adapters, call: Call, policy: Policy
     ) -> None:
-        self.spans, self.adapters, self.call, self.policy = spans, adapters, call, policy
+        self.spans, self.adapters, self.call, self.policy = spans, adapters.for_prompt(ids), call, policy
         self.state, self.reader, self.report = State.QUEUED, Reader(), Report()
         self.ids: Ids = np.empty(capacity + 1, np.intc)
         self.n = self.n_prompt = len(ids)
@@ -137,6 +137,11 @@ class Request:
         if not (sequence := self.sequence):
             return False
         return bool(sequence.ahead) if sequence.n < self.n else sequence.logits is not None
+
+    @property
+    def adapters_now(self) -> Adapters:
+        """Those for the next cell to evaluate."""
+        return self.adapters.at(self.sequence.n if self.sequence else 0)
 
     @property
     def tokens_left(self) -> int | None:

@@ -46,7 +46,9 @@ class Runner:
         self.context, self.logits_all = context, logits_all
         self.capacity = min(context.n_ctx, context.model.learned_positions or context.n_ctx)
         self.memory = Memory(context)
-        self.scheduler = Scheduler(n_parallel, context.n_ctx, context.n_batch, shares_cells=self.memory.shares_cells)
+        self.scheduler = Scheduler(
+            n_parallel, context.n_ctx, context.longest_batch, shares_cells=self.memory.shares_cells
+        )
         self.encoder_cache = EncoderCache()
         self.in_flight: list[Request] = []
         # Those that the context is set to, if that is known.
@@ -82,7 +84,7 @@ class Runner:
         plan = scheduler.plan(caller)
         if plan.tokens:
             batch = self._with_drafts(plan.tokens, caller)
-            self._attempt([request for request, _ in plan.tokens], lambda: self._decode_text(batch))
+            self._attempt([request for request, _ in plan.tokens], lambda: self._decode_texts(batch))
             for request, _ in plan.tokens:
                 self._settle(request, caller)
         if (reader := plan.media) and reader.sequence and not reader.ended:
@@ -179,7 +181,7 @@ class Runner:
         self.in_flight = requests
         try:
             if not all(request.ended for request in requests):
-                self.use_adapters(requests[0].adapters)
+                self.use_adapters(requests[0].adapters_now)
                 work()
         except Interrupted:
             pass  # whoever is still wanted tries again in the next step
@@ -196,7 +198,7 @@ class Runner:
             self.in_flight = []
 
     def _with_drafts(self, planned: list[tuple[Request, int]], caller: Request) -> list[_Part]:
-        spare = min(self.context.n_batch, _WIDEST_BATCH_WITH_DRAFTS) - sum(count for _, count in planned)
+        spare = min(self.context.longest_batch, _WIDEST_BATCH_WITH_DRAFTS) - sum(count for _, count in planned)
         batch = []
         for request, count in planned:
             if sequence := request.sequence:
@@ -213,6 +215,13 @@ class Runner:
                 span = Span(sequence.index, sequence.position(sequence.n), tokens, n_outputs)
                 batch.append(_Part(request, sequence, span, count))
         return batch
+
+    def _decode_texts(self, batch: list[_Part]) -> None:
+        groups: dict[int, list[_Part]] = {}
+        for part in batch:
+            groups.setdefault(len(part.span.tokens) if self.context.needs_equal_spans else 0, []).append(part)
+        for group in groups.values():
+            self._decode_text(group)
 
     def _decode_text(self, batch: list[_Part]) -> None:
         embeds = len(batch) == 1 and batch[0].request.policy.wants_embeddings

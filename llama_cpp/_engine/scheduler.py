@@ -80,9 +80,9 @@ class Scheduler:
         if len(self.sequences) == 1 and caller not in ready:
             ready = []
         # A batch has one set of adapters, so the sets take turns.
-        if len(tags := list(dict.fromkeys(request.adapters.tag for request in ready))) > 1:
+        if len(tags := list(dict.fromkeys(request.adapters_now.weights for request in ready))) > 1:
             self._turn += 1
-            ready = [request for request in ready if request.adapters.tag == tags[self._turn // 8 % len(tags)]]
+            ready = [request for request in ready if request.adapters_now.weights == tags[self._turn // 8 % len(tags)]]
 
         lengths = [(request, _text_ahead(request)) for request in ready]
         tokens = [(request, 1) for request, length in lengths if length == 1][: self._n_batch]
@@ -166,8 +166,10 @@ class Scheduler:
 
 
 def _text_ahead(request: Request) -> int:
-    """Tokens to evaluate before the next media chunk, checkpoint or the end."""
+    """Tokens to evaluate before the next media chunk, checkpoint, change of adapters or the end."""
     done = request.sequence.n if request.sequence else 0
     span = request.next_span(done)
     stop = next((cell for cell in request.checkpoints_due if cell > done), request.n)
+    if request.adapters.start > done:
+        stop = min(stop, request.adapters.start)
     return min(stop, span.start if span else request.n) - done

@@ -6,6 +6,7 @@ from collections.abc import Sequence as Listing
 import numpy as np
 
 from .._native.context import Checkpoint, Floats, Ids
+from .adapters import cells_alike
 from .prompt import MediaSpan
 
 
@@ -40,7 +41,7 @@ class Sequence:
 
     def shared_with(self, ids: Ids, adapters: str) -> int:
         """How many leading cells hold `ids` as those adapters make them."""
-        return self.whole(common_prefix(self.ids[: self.n], ids)) if adapters == self.adapters else 0
+        return self.whole(common_prefix(self.ids[: cells_alike(adapters, self.adapters, self.n)], ids))
 
     def whole(self, n: int) -> int:
         """`n`, or less so as not to cut through media."""

@@ -80,6 +80,11 @@ class Context:
             self.pooling_type = raw.llama_pooling_type(context)
             self.is_causal = raw.llama_get_causal_attn(context)
             self.has_memory = raw.llama_get_memory(context) is not None
+        # llama.cpp tries out a batch's places in the cache before it computes. With a window, trying a later
+        # micro-batch evicts cells for good that an earlier one has yet to read. So a batch must be one micro-batch.
+        self.longest_batch = self.n_ubatch if model.has_window else self.n_batch
+        # These caches begin a new micro-batch wherever the shortest span ends.
+        self.needs_equal_spans = model.has_window and (model.is_recurrent or not model.n_swa)
         self._embeddings_on = bool(params.embeddings)
         self._batch: Handle | None = None
 

@@ -1,6 +1,5 @@
 """From a constructor's keywords to a model and its context."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,22 +15,32 @@ from .preflight import preflight_model
 from .process import start_backend
 
 _MAX_LAYERS = 512
+# A picture's tokens up to here make the batch grow. The compute buffer grows with it, so larger ones are scaled down.
+_LARGEST_GROWN_BATCH = 2048
 
 
-def load(options: Mapping[str, Any]) -> Context:
-    """The caller closes `context.model`. On failure nothing stays allocated."""
+def load(options: Mapping[str, Any], picture_tokens: int = 0, reserved: int = 0) -> Context:
+    """The caller closes `context.model`. On failure nothing stays allocated.
+
+    `picture_tokens` have to fit one micro-batch, and `reserved` bytes of a device are for what is loaded afterwards.
+    """
     start_backend()
     for_model, for_context = model_params(options), context_params(options)
+    for name in ("n_batch", "n_ubatch"):
+        setattr(for_context, name, max(getattr(for_context, name), min(picture_tokens, _LARGEST_GROWN_BATCH)))
     path = checked_gguf(options["model_path"], "Model")
     preflight_model(path, for_model, sized(for_context, 0))
     if numa := whole_number("numa", options["numa"] or 0, 0, raw.GGML_NUMA_STRATEGY_COUNT - 1):
         raw.llama_numa_init(numa)
-    place_layers(path, options, for_model, for_context)
+    place_layers(path, options, for_model, for_context, reserved)
     model = _load_model(path, for_model, options["progress_callback"])
     try:
         if not (for_context.n_ctx or model.n_ctx_train) and model.vocab_only:
             for_context.n_ctx = for_context.n_batch  # a vocabulary has no trained length
-        return Context(model, sized(for_context, model.n_ctx_train))
+        for_context = sized(for_context, model.n_ctx_train)
+        if for_context.embeddings:
+            _suit_to_embedding(model, for_context)
+        return Context(model, for_context)
     except BaseException:
         model.close()
         raise
@@ -46,7 +55,11 @@ def load_vocabulary(path: str) -> Model:
 
 
 def place_layers(
-    path: str, options: Mapping[str, Any], model: raw.llama_model_params, context: raw.llama_context_params
+    path: str,
+    options: Mapping[str, Any],
+    model: raw.llama_model_params,
+    context: raw.llama_context_params,
+    reserved: int = 0,
 ) -> None:
     if options["rpc_servers"]:
         placement.use_rpc_servers(model, options["rpc_servers"])
@@ -56,8 +69,16 @@ def place_layers(
     if options["cpu_moe"] or expert_layers:
         placement.keep_experts_on_cpu(model, None if options["cpu_moe"] else min(expert_layers, _MAX_LAYERS))
     if options["n_gpu_layers"] == "auto" and not model.vocab_only:
-        projector = options["mmproj_path"]
-        placement.fit(path, model, context, os.path.getsize(checked_gguf(projector, "Clip model")) if projector else 0)
+        placement.fit(path, model, context, reserved)
+
+
+def _suit_to_embedding(model: Model, params: raw.llama_context_params) -> None:
+    # Many texts share a batch, unless each sequence costs a recurrent state or a window of its own.
+    if not (model.is_recurrent or (model.has_window and not (params.swa_full and model.n_swa))):
+        params.n_seq_max = max(params.n_seq_max, min(params.n_ubatch, raw.llama_max_parallel_sequences()))
+    if params.pooling_type == raw.LLAMA_POOLING_TYPE_UNSPECIFIED and model.implies_ranking:
+        params.pooling_type = raw.LLAMA_POOLING_TYPE_RANK
+        preflight_model(model.path, model.params, params)
 
 
 def _load_model(path: str, params: raw.llama_model_params, progress: Callable[[float], Any] | None) -> Model:

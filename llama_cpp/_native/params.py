@@ -100,15 +100,13 @@ def context_params(options: Mapping[str, Any]) -> raw.llama_context_params:
 
 
 def sized(params: raw.llama_context_params, n_ctx_train: int) -> raw.llama_context_params:
-    """A copy in which an `n_ctx` of 0 is resolved, with the batch sizes and sequences that follow from it."""
+    """A copy in which an `n_ctx` of 0 is resolved, with the batch sizes that follow from it."""
     result = raw.llama_context_params.from_buffer_copy(params)
     result.n_ctx = params.n_ctx or (n_ctx_train and max(n_ctx_train, params.n_seq_max))
     result.n_batch = min(params.n_batch, result.n_ctx or params.n_batch)
     result.n_ubatch = min(params.n_ubatch, result.n_batch)
     # llama.cpp aborts unless a micro-batch is longer than the tokens whose states it keeps.
     result.n_rs_seq = max(min(params.n_rs_seq, result.n_ubatch - 2), 0)
-    if params.embeddings:
-        result.n_seq_max = max(params.n_seq_max, min(result.n_ubatch, raw.llama_max_parallel_sequences()))
     return result
 
 

@@ -9,6 +9,7 @@ from .. import llama_cpp as raw
 from .._errors import EngineError, InvalidArgumentError, ModelLoadError
 from .bridge import Function, take_text
 from .log import logger
+from .params import sized
 
 _cpu_buffer_type = Function("shim_cpu_buffer_type", c_void_p)
 _expert_pattern = Function("shim_expert_pattern", c_int32)
@@ -51,8 +52,10 @@ def fit(path: str, model: raw.llama_model_params, context: raw.llama_context_par
     """Offload as much as leaves a gigabyte, and `reserved` bytes more, free on each device."""
     split = (ctypes.c_float * raw.llama_max_devices())()
     overrides = (raw.llama_model_tensor_buft_override * raw.llama_max_tensor_buft_overrides())()
-    addresses = ctypes.addressof(model), ctypes.addressof(context)
+    trial = sized(context, 0)
+    addresses = ctypes.addressof(model), ctypes.addressof(trial)
     if not _fit(os.fsencode(path), *addresses, split, overrides, _FREE_BYTES_A_DEVICE + reserved):
         logger.warning("n_gpu_layers='auto' found no placement that fits the free device memory.")
+    context.n_ctx = trial.n_ctx
     # The parameters now point into these.
     vars(model)["_fitted"] = split, overrides

@@ -5,9 +5,11 @@ The child reads no weights and uses no GPU. A file that passed is not tried agai
 
 import functools
 import os
+import re
 import struct
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import _library
 from .. import llama_cpp as raw
@@ -17,6 +19,11 @@ from .log import logger
 _PROGRAM = "llama-preflight.exe" if sys.platform == "win32" else "llama-preflight"
 _TIMEOUT_SECONDS = 120
 _QUIET = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
+
+
+class ProjectorNeeds(NamedTuple):
+    n_bytes: int = 0  # for its weights and its largest picture
+    n_ubatch: int = 0  # the tokens of its largest picture, if the model has to read a picture in one pass
 
 
 def preflight_model(path: str, model: raw.llama_model_params, context: raw.llama_context_params) -> None:
@@ -44,9 +51,10 @@ def _load_settings(model: raw.llama_model_params, context: raw.llama_context_par
     return flags + bytes(context) + b"".join(overrides) + bytes(raw.llama_model_kv_override())
 
 
-def preflight_projector(path: str, image_min_tokens: int, image_max_tokens: int) -> None:
+def preflight_projector(path: str, image_min_tokens: int, image_max_tokens: int) -> ProjectorNeeds:
     settings = struct.pack("=iiQ", image_min_tokens, image_max_tokens, os.path.getsize(path))
-    _preflight("projector", settings, path, file_identity(path))
+    found = re.search(rb"needs (\d+) (\d+)", _preflight("projector", settings, path, file_identity(path)))
+    return ProjectorNeeds(*map(int, found.groups())) if found else ProjectorNeeds(os.path.getsize(path))
 
 
 def preflight_adapter(path: str) -> None:
@@ -59,7 +67,8 @@ def file_identity(path: str) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=32)
-def _preflight(kind: str, settings: bytes, path: str, _identity: tuple[int, ...]) -> None:
+def _preflight(kind: str, settings: bytes, path: str, _identity: tuple[int, ...]) -> bytes:
+    """What the child printed."""
     import subprocess
 
     folder = _library.library_folder()
@@ -77,7 +86,7 @@ def _preflight(kind: str, settings: bytes, path: str, _identity: tuple[int, ...]
         raise ModelLoadError(f"llama.cpp hangs on the metadata of {path}. The file is probably damaged.") from None
     except OSError as error:
         logger.warning("Loading without a trial in a child process: %s", error)
-        return
+        return b""
     if not child.stdout:
         logger.warning("Loading without a trial in a child process, which did not start: %r", child.stderr[-300:])
     elif b"survived" not in child.stdout:  # a program that ignores SIGCHLD sees every exit status as 0
@@ -86,3 +95,4 @@ def _preflight(kind: str, settings: bytes, path: str, _identity: tuple[int, ...]
             f"Failed to load {kind} from file: {path}. llama.cpp cannot run it "
             f"({reason or f'exit status {child.returncode}'}). The file is damaged, or an option does not suit it."
         )
+    return child.stdout

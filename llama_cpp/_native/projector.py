@@ -21,9 +21,10 @@ from .buffers import address_of
 from .context import Context, Floats
 from .files import checked_gguf
 from .handle import Handle
+from .log import logger
 from .model import Model, load_watched
-from .params import whole_number
-from .preflight import file_identity, preflight_projector
+from .params import INT32_MAX, whole_number
+from .preflight import ProjectorNeeds, file_identity, preflight_projector
 
 _load = Function("shim_projector_load", c_void_p, c_char_p, c_int64, c_void_p, c_void_p, c_void_p)
 _from_rgb = Function("shim_bitmap_from_rgb", c_void_p, c_uint32, c_uint32, c_char_p)
@@ -31,7 +32,7 @@ _from_samples = Function("shim_bitmap_from_samples", c_void_p, c_void_p, c_int64
 _set_id = Function("shim_bitmap_set_id", c_void_p, c_char_p)
 _create_chunks = Function("shim_chunks_create", c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_bool)
 _encode = Function("shim_chunk_encode", c_void_p, c_void_p, c_void_p, c_int64, c_void_p)
-_decode = Function("shim_chunk_decode", c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32, c_void_p)
+_decode = Function("shim_chunk_decode", c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32, c_int32, c_void_p)
 
 # One type for all sizes: ctypes makes a new, cyclic one for each length, and `cast` makes a cycle too.
 _AnyBytes = ctypes.c_char * (sys.maxsize // 2)
@@ -130,7 +131,8 @@ class MediaChunk:
         projector, watch = self.projector.handle, context.cancel.address
         with context.handle.lock, projector.lock, self._owner.lock:
             self._owner.check_open()
-            _decode(projector, context.handle, self._address, address_of(rows), sequence, position, watch)
+            place = sequence, position, context.longest_batch
+            _decode(projector, context.handle, self._address, address_of(rows), *place, watch)
 
 
 class Projector:
@@ -152,20 +154,27 @@ class Projector:
         use_gpu: bool,
         n_threads: int,
         flash_attn_type: int,
+        n_ubatch: int = INT32_MAX,
         image_min_tokens: int = -1,
         image_max_tokens: int = -1,
     ) -> "Projector":
         path = checked_gguf(path, "Clip model")
-        least = whole_number("image_min_tokens", image_min_tokens, -1, 2**20) or -1
-        most = whole_number("image_max_tokens", image_max_tokens, -1, 2**20) or -1
-        if 0 < most < least:
-            raise InvalidArgumentError(f"image_max_tokens ({most}) is less than image_min_tokens ({least}).")
+        least, most = _token_bounds(image_min_tokens, image_max_tokens)
         if model.vocab_only:
             raise EngineError("A model loaded with vocab_only=True cannot take a projector.")
+        if (wanted := preflight_projector(path, least, most).n_ubatch) > n_ubatch:
+            capped = min(least, n_ubatch), n_ubatch
+            # A projector with one size of picture ignores the bounds. Its pictures are refused when they come.
+            if preflight_projector(path, *capped).n_ubatch <= n_ubatch:
+                least, most = capped
+                logger.warning(
+                    "This model reads a picture in one pass, so pictures are scaled down to %d tokens. For all their "
+                    "detail, load it with n_batch=%d, n_ubatch=%d and a larger n_ctx than that.",
+                    *(most, wanted, wanted),
+                )
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads, params.flash_attn_type = bool(use_gpu), n_threads, flash_attn_type
         params.image_min_tokens, params.image_max_tokens = least, most
-        preflight_projector(path, least, most)
         try:
             handle = Handle.create(
                 "projector",
@@ -266,6 +275,19 @@ class Projector:
 
     def close(self) -> None:
         self.handle.close()
+
+
+def needs_of(path: str, image_min_tokens: int, image_max_tokens: int) -> ProjectorNeeds:
+    """What a context has to leave for this projector, found without loading it."""
+    return preflight_projector(checked_gguf(path, "Clip model"), *_token_bounds(image_min_tokens, image_max_tokens))
+
+
+def _token_bounds(image_min_tokens: int, image_max_tokens: int) -> tuple[int, int]:
+    least = whole_number("image_min_tokens", image_min_tokens, -1, 2**20) or -1
+    most = whole_number("image_max_tokens", image_max_tokens, -1, 2**20) or -1
+    if 0 < most < least:
+        raise InvalidArgumentError(f"image_max_tokens ({most}) is less than image_min_tokens ({least}).")
+    return least, most
 
 
 def _hand_over(bitmap: Bitmap, owner: Handle) -> list[MediaChunk]:

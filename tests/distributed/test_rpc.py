@@ -75,6 +75,27 @@ def test_workers_serve_one_model_after_another_and_only_those_that_name_them(wor
     assert "graph_compute" not in workers[second].read_text()
 
 
+@needs_rpc
+def test_auto_fits_the_layers_beside_the_users_own_placement(workers):
+    program = """
+        import json, os, sys
+        from llama_cpp import Llama
+        from llama_cpp._native import placement
+
+        # A worker on a CPU offers all of the machine's memory, so only the margin can make it small.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        for megabytes, options in json.loads(sys.argv[2]):
+            placement._FREE_BYTES_A_DEVICE = memory - megabytes * 2**20
+            with Llama(sys.argv[1], n_gpu_layers="auto", n_ctx=2**16, n_batch=2, verbose=False, **options) as llm:
+                print(llm.model_params.n_gpu_layers)
+    """
+    one, both = {"rpc_servers": next(iter(workers))}, {"rpc_servers": list(workers)}
+    # The model has two layers and an output, and each layer's cache takes 16 MiB.
+    cases = [(size, one | {"cpu_moe": True}) for size in (8, 28, 100)]
+    cases += [(28, one | {"n_cpu_moe": 1}), (28, both | {"tensor_split": [99, 1]})]
+    assert run_python(program, models.tiny_moe(), json.dumps(cases)).stdout.split() == ["1", "2", "-1", "2", "2"]
+
+
 def test_a_worker_that_cannot_be_used_is_an_error():
     code = """
         import sys

@@ -1,6 +1,6 @@
 import pytest
 
-from llama_cpp import ClosedError, InvalidArgumentError, live_handles
+from llama_cpp import ClosedError, InvalidArgumentError, LlamaState, live_handles
 from tests.support import models
 from tests.support.llamas import cached, complete, letters, load, say, text_of
 
@@ -58,3 +58,46 @@ def test_a_state_remembers_its_adapters():
     assert cached(complete(llm, PROMPT)) == 0
     llm.load_state(state)
     assert cached(complete(llm, PROMPT, lora="a")) == 40
+
+
+def switched_on_at(text, start):
+    """The answer of a model that reads `text[:start]` without the adapter, and the rest with it."""
+    llm, adapted = load(), load(lora_path=models.tiny_lora())
+    llm.eval(llm.tokenize(text[:start].encode()))
+    saved = llm.save_state()
+    # An unsealed state counts as made by the adapters in use.
+    adapted.load_state(
+        LlamaState(saved.input_ids, saved.scores, saved.n_tokens, saved.llama_state, saved.llama_state_size, 0)
+    )
+    return say(adapted, text)
+
+
+@pytest.mark.parametrize("n_parallel", [1, 3])
+def test_an_activated_adapter_acts_from_its_last_invocation(n_parallel):
+    llm = load(lora_path=models.tiny_activated_lora("XXY"), n_parallel=n_parallel)
+    prompts = [f"{PROMPT}XXXYAB", PROMPT, f"XXY{PROMPT}XXY"]
+    expected = [switched_on_at(prompts[0], 41), say(load(), PROMPT), switched_on_at(prompts[2], 43)]
+    assert list(map(text_of, llm.create_completions(prompts, temperature=0))) == expected
+
+
+def test_eval_finds_an_invocation_that_arrives_token_by_token():
+    llm, prompt = load(lora_path=models.tiny_activated_lora("XXY")), f"{PROMPT}XXYAB"
+    for token in llm.tokenize(prompt.encode()):
+        llm.eval([token])
+    response = complete(llm, prompt)
+    assert (text_of(response), cached(response)) == (switched_on_at(prompt, 40), 46)
+
+
+def test_an_activated_adapter_shares_what_precedes_it_with_the_base_model():
+    llm, prompt = load(), f"{PROMPT}XYAB"
+    for name in ("XY", "AB"):
+        llm.load_lora(name, models.tiny_activated_lora(name))
+    responses = [complete(llm, prompt, lora=choice) for choice in (None, "XY", "XY", "AB", None)]
+    assert list(map(cached, responses)) == [0, 41, 44, 41, 43]
+    assert [text_of(responses[i]) for i in (1, 3, 4)] == [
+        switched_on_at(prompt, 40),
+        switched_on_at(prompt, 42),
+        say(load(), prompt),
+    ]
+    with pytest.raises(InvalidArgumentError, match="one activated"):
+        say(llm, prompt, lora=["XY", "AB"])

@@ -73,7 +73,6 @@ def test_a_converted_cross_encoder_scores_as_in_transformers(tmp_path):
         repo, query, *documents = sys.argv[1:]
         tokenizer = AutoTokenizer.from_pretrained(repo)
         pairs = tokenizer([query] * len(documents), documents, padding=True, return_tensors="pt")
-        del pairs["token_type_ids"]  # llama.cpp gives every token the first type
         print(json.dumps(AutoModelForSequenceClassification.from_pretrained(repo)(**pairs).logits[:, 0].tolist()))
     """
     expected = json.loads(run_python(oracle, models.RERANKER, QUERY, *DOCUMENTS, timeout=300).stdout)

@@ -95,6 +95,25 @@ def tiny_swa():
     return _tiny("tiny_text", "write_sliding_window", 4)
 
 
+def tiny_windowed_hybrid():
+    return _tiny("tiny_text", "write_windowed_hybrid", 14)
+
+
+def tiny_suppressing(characters):
+    """`tiny()`, whose file lists these characters as tokens that must never be said."""
+    return _tiny("tiny_text", "write_suppressing", 1, characters)
+
+
+def tiny_causal_reranker():
+    """Like Qwen3-Reranker: a language model with a template for pairs."""
+    return _tiny("tiny_text", "write_causal_reranker", 15)
+
+
+def tiny_cross_encoder(tokenizer="bert", head="score", has_types=True):
+    """`tokenizer` is "bert" or XLM-R's "t5". `head` is labels with commas, "no-pooler" or "no-classifier"."""
+    return _tiny("tiny_text", "write_cross_encoder", 16, tokenizer, head, has_types)
+
+
 def tiny_moe():
     return _tiny("tiny_text", "write_moe", 5)
 
@@ -119,6 +138,11 @@ def tiny_lora(seed=0):
     return _tiny("tiny_text", "write_lora", 100 + seed)
 
 
+def tiny_activated_lora(invocation):
+    """`tiny_lora()` as an aLoRA, which acts from these capital letters on."""
+    return _tiny("tiny_text", "write_lora", 100, "llama", invocation)
+
+
 def tiny_vision():
     """Like SmolVLM: a picture is 2 chunks of 16 tokens."""
     return _tiny_pair("write_llama", "write_tiled", 6)
@@ -132,6 +156,11 @@ def tiny_mrope():
 def tiny_non_causal():
     """Like Gemma 3: a sliding window, and a picture is 16 tokens that must share one micro-batch."""
     return _tiny_pair("write_sliding_window", "write_non_causal", 8)
+
+
+def tiny_variable_non_causal():
+    """Like Gemma 4: a token for each 8 x 8 pixels, 70 to 1,120 of them, which must share one micro-batch."""
+    return _tiny_pair("write_sliding_window", "write_variable_non_causal", 8)
 
 
 def tiny_audio():

@@ -71,6 +71,19 @@ def write_non_causal(path, seed):
     file.save()
 
 
+def write_variable_non_causal(path, seed):
+    file = begin_vision(path, seed, "gemma4uv", patch_tensors=())
+    file.writer.add_vision_projector_scale_factor(1)
+    file.linear("v.patch_embd", WIDTH, 3 * PATCH**2)
+    file.normal("v.patch_embd.bias", WIDTH, scale=0.1)
+    file.normal("v.position_embd.weight", 2, 2048, WIDTH)
+    for number, width in [(1, 3 * PATCH**2), (2, WIDTH), (3, WIDTH)]:
+        file.norm(f"v.patch_norm.{number}", width)
+        file.add(f"v.patch_norm.{number}.bias", np.zeros(width))
+    file.linear("mm.input_projection", TEXT_WIDTH, WIDTH)
+    file.save()
+
+
 def write_mrope(path, seed):
     file = begin_vision(path, seed, "qwen2vl_merger", ["v.patch_embd.weight", "v.patch_embd.weight.1"])
     token_pixels = (2 * PATCH) ** 2

@@ -54,6 +54,7 @@ PARTS_TEMPLATE = chatml(
     "{% elif 'audio' in part['type'] %}<audio>{% else %}<image>{% endif %}"
     "{% endfor %}{% endif %}"
 )
+RERANK_TEMPLATE = "<|im_start|>Query: {query}\nDocument: {document}\n<|im_end|>"
 
 
 class RandomFile:
@@ -116,7 +117,7 @@ def begin(path, architecture, seed, *, multimodal=False, kv_heads=KV_HEADS, embe
     spoken = add_vocabulary(writer)
     embeddings, outputs = file.random.standard_normal((2, len(spoken), WIDTH))
     file.add("token_embd.weight", embeddings * embedding_scale)
-    file.norm("output_norm")
+    file.norm("token_embd_norm" if architecture == "lfm2" else "output_norm")
     # The other tokens' logits stay near zero, far below the best spoken one.
     gains = np.where(spoken, 3.0, 0.03)[:, None]
     # Subtracting a token's embedding keeps greedy text from sticking on that token.
@@ -212,6 +213,80 @@ def write_sliding_window(path, seed, multimodal=False):
         file.norm(f"blk.{layer}.attn_k_norm", HEAD_WIDTH)
         file.norm(f"blk.{layer}.post_attention_norm", gain=1.5)
         file.norm(f"blk.{layer}.post_ffw_norm")
+    file.save()
+
+
+def write_windowed_hybrid(path, seed):
+    """LFM2: a convolution, and then attention over WINDOW tokens."""
+    file = begin(path, "lfm2", seed, kv_heads=[0, KV_HEADS])
+    file.writer.add_sliding_window(WINDOW)
+    file.writer.add_shortconv_l_cache(3)
+    file.norm("blk.0.attn_norm")
+    file.linear("blk.0.shortconv.conv", WIDTH, 3)
+    file.linear("blk.0.shortconv.in_proj", 3 * WIDTH, WIDTH)
+    file.linear("blk.0.shortconv.out_proj", WIDTH, WIDTH)
+    add_attention(file, "blk.1")
+    file.norm("blk.1.attn_q_norm", HEAD_WIDTH)
+    file.norm("blk.1.attn_k_norm", HEAD_WIDTH)
+    for layer in range(LAYERS):
+        add_feed_forward(file, f"blk.{layer}")
+    file.save()
+
+
+def write_suppressing(path, seed, characters):
+    file = begin(path, "llama", seed)
+    file.writer.add_array("tokenizer.ggml.suppress_tokens", list(characters.encode()))
+    add_transformer(file)
+    file.save()
+
+
+def write_causal_reranker(path, seed):
+    """Like Qwen3-Reranker, but the file does not name its pooling."""
+    file = begin(path, "qwen3", seed)
+    file.writer.add_string("tokenizer.chat_template.rerank", RERANK_TEMPLATE)
+    file.writer.add_classifier_output_labels(["yes", "no"])
+    file.linear("cls.output", 2, WIDTH)
+    add_transformer(file)
+    for layer in range(LAYERS):
+        file.norm(f"blk.{layer}.attn_q_norm", HEAD_WIDTH)
+        file.norm(f"blk.{layer}.attn_k_norm", HEAD_WIDTH)
+    file.save()
+
+
+def write_cross_encoder(path, seed, tokenizer, head, has_types):
+    """A BERT of one layer, whose words are single letters. `head` is its labels, or the layer that the head lacks."""
+    file = RandomFile(path, "bert", seed)
+    writer, tokens = file.writer, ["<s>", "</s>", "<unk>", *(f"\u2581{letter}" for letter in string.ascii_lowercase)]
+    writer.add_context_length(64)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(1)
+    writer.add_feed_forward_length(FEED_FORWARD)
+    writer.add_head_count(HEADS)
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_causal_attention(False)
+    writer.add_tokenizer_model(tokenizer)
+    writer.add_token_list(tokens)
+    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_token_types([gguf.TokenType.CONTROL] * 3 + [gguf.TokenType.NORMAL] * 26)
+    writer.add_token_type_count(2)
+    for name, token in [("bos", 0), ("eos", 1), ("sep", 1), ("unk", 2), ("pad", 2), ("mask", 2)]:
+        getattr(writer, f"add_{name}_token_id")(token)
+    writer.add_add_bos_token(True)
+    writer.add_add_space_prefix(True)
+    for name, rows in [("token_embd", len(tokens)), ("position_embd", 64)] + [("token_types", 2)] * has_types:
+        file.normal(f"{name}.weight", rows, WIDTH)
+    for name in ["token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"]:
+        file.norm(name)
+        file.add(f"{name}.bias", np.zeros(WIDTH))
+    for name in ["attn_q", "attn_k", "attn_v", "attn_output"]:
+        file.linear(f"blk.0.{name}", WIDTH, WIDTH)
+    file.linear("blk.0.ffn_up", FEED_FORWARD, WIDTH)
+    file.linear("blk.0.ffn_down", WIDTH, FEED_FORWARD)
+    if head != "no-pooler":
+        file.linear("cls", WIDTH, WIDTH)
+    if head != "no-classifier":
+        writer.add_classifier_output_labels(labels := head.split(","))
+        file.linear("cls.output", len(labels), WIDTH)
     file.save()
 
 
@@ -311,12 +386,15 @@ def write_eagle(path, seed, target_layers=(0, 1, 1), target_width=WIDTH):
     file.save()
 
 
-def write_lora(path, seed, architecture="llama"):
+def write_lora(path, seed, architecture="llama", invocation=""):
     """An adapter for `write_llama`. It changes keys and values, so that a cache made without it is wrong."""
     file = RandomFile(path, architecture, seed)
     file.writer.add_type(gguf.GGUFType.ADAPTER)
     file.writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     file.writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, LORA_RANK)
+    if invocation:
+        key, kinds = gguf.Keys.Adapter.ALORA_INVOCATION_TOKENS, gguf.GGUFValueType
+        file.writer.add_key_value(key, list(invocation.encode()), kinds.ARRAY, kinds.UINT32)
     for layer in range(LAYERS):
         for name, rows in [("attn_q", WIDTH), ("attn_k", KV_WIDTH), ("attn_v", KV_WIDTH)]:
             file.normal(f"blk.{layer}.{name}.weight.lora_a", LORA_RANK, WIDTH, scale=WIDTH**-0.5)

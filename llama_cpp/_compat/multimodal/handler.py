@@ -165,6 +165,7 @@ class MultimodalHandler(Handler):
             use_gpu=self.use_gpu,
             n_threads=llama_model.n_threads_batch,
             flash_attn_type=llama_model.context_params.flash_attn_type,
+            n_ubatch=llama_model.context_params.n_ubatch,
             image_min_tokens=self.image_min_tokens,
             image_max_tokens=self.image_max_tokens,
         )

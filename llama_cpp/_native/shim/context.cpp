@@ -1,3 +1,4 @@
+#include "classifier.h"
 #include "shim.h"
 #include "span.h"
 
@@ -10,11 +11,16 @@ using shim::Span;
 
 namespace {
 
-void fill(llama_batch_ext * batch, const llama_token * tokens, const Span * spans, int32_t n_spans) {
+void fill(const llama_context * context, llama_batch_ext * batch, const llama_token * tokens, const Span * spans,
+          int32_t n_spans) {
     llama_batch_ext_clear(batch);
+    shim::SecondText second_text(context);
     for (const Span * span = spans; span < spans + n_spans; span++) {
-        for (int32_t i = 0; i < span->n_tokens; i++) {
-            const int32_t index = llama_batch_ext_add_token(batch, span->sequence, *tokens++);
+        const int32_t n_first = second_text.start(tokens, span->n_tokens);
+        for (int32_t i = 0; i < span->n_tokens; i++, tokens++) {
+            const int32_t index = i < n_first
+                                      ? llama_batch_ext_add_token(batch, span->sequence, *tokens)
+                                      : llama_batch_ext_add_embd(batch, span->sequence, second_text.embedding(*tokens));
             require(index != -2, shim::invalid_token, "A token id is outside the vocabulary.");
             require(index >= 0, shim::failed, "The batch is larger than n_batch, or names an unknown sequence.");
             // Models with several position axes read one value for each.
@@ -63,7 +69,7 @@ SHIM_API int64_t shim_decode(llama_context * context, llama_batch_ext * batch, c
         }
         require(llama_get_causal_attn(context) || n_tokens <= llama_n_ubatch(context), shim::invalid_argument,
                 "This model reads its input in one pass, and the input is longer than n_ubatch. Raise n_ubatch.");
-        fill(batch, tokens, spans, n_spans);
+        fill(context, batch, tokens, spans, n_spans);
         shim::Watch watch(flag);
         const shim::ExpectedFailure when_full;
         const int32_t result = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch);

@@ -1,3 +1,4 @@
+#include "classifier.h"
 #include "shim.h"
 #include "tokenizer.h"
 
@@ -63,6 +64,7 @@ SHIM_API int64_t shim_model_load(llama_model ** out, const char * path, const ll
         const llama_hparams & sizes = (*out)->hparams;
         require(params.vocab_only || (sizes.f_norm_eps >= 0 && sizes.f_norm_rms_eps >= 0), shim::failed,
                 "Its norm epsilon is negative or NaN, which aborts the first computation");
+        shim::complete_classifier(**out);
     });
 }
 
@@ -71,9 +73,9 @@ SHIM_API int64_t shim_model_learned_positions(const llama_model * model) {
     return model->pos_embd ? model->pos_embd->ne[1] : 0;
 }
 
-// How many scores rank pooling yields, or 0 if the model has no head for it.
-SHIM_API int64_t shim_model_rank_scores(const llama_model * model) {
-    return model->cls || model->cls_out ? llama_model_n_cls_out(model) : 0;
+// Whether its cache reuses the cells that have left a window. `llama_model_n_swa` hides some, and counts encoders'.
+SHIM_API int64_t shim_model_has_window(const llama_model * model) {
+    return model->hparams.swa_type == LLAMA_SWA_TYPE_STANDARD || model->hparams.swa_type == LLAMA_SWA_TYPE_CHUNKED;
 }
 
 // Returns the count of tokens, which were stored only if it is at most `capacity`.

@@ -6,6 +6,7 @@
 #include "ggml-backend.h"
 #include "llama.h"
 
+#include <algorithm>
 #include <mutex>
 #include <vector>
 
@@ -50,6 +51,37 @@ SHIM_API int64_t shim_list_devices(const char * endpoint, ggml_backend_dev_t * o
     });
 }
 
+namespace {
+
+// llama.cpp gives up if the user has placed tensors or split the devices. Then only the number of layers is left.
+bool fit_layer_count(const char * path, llama_model_params & model, const llama_context_params & context,
+                     int64_t margin) {
+    std::vector<ggml_backend_dev_t> devices;
+    uint32_t n_layers = 0, n_skipped = 0, unused = 0;
+    const auto fits = [&](int32_t count) {
+        model.n_gpu_layers = count;
+        const auto uses = common_get_device_memory_data({path}, &model, &context, devices, n_layers, n_skipped, unused,
+                                                        unused, GGML_LOG_LEVEL_ERROR);
+        return std::all_of(uses.begin(), uses.begin() + devices.size(), [&](const common_device_memory_data & use) {
+            const int64_t needed = use.model + use.context + use.compute;
+            return !needed || use.free - needed >= margin;
+        });
+    };
+    if (fits(-1)) {
+        return !devices.empty();
+    }
+    // The output counts as a layer.
+    int32_t fitting = 0, too_many = n_layers + n_skipped + 1;
+    while (too_many - fitting > 1) {
+        const int32_t middle = (fitting + too_many) / 2;
+        (fits(middle) ? fitting : too_many) = middle;
+    }
+    model.n_gpu_layers = fitting;
+    return fitting > 0;
+}
+
+}  // namespace
+
 // Changes the parameters to fit free device memory less `margin` bytes a device. Returns 0 if nothing fits.
 SHIM_API int64_t shim_fit(const char * path, llama_model_params * model, llama_context_params * context, float * split,
                           llama_model_tensor_buft_override * overrides, int64_t margin) {
@@ -58,7 +90,9 @@ SHIM_API int64_t shim_fit(const char * path, llama_model_params * model, llama_c
         const std::lock_guard<std::mutex> lock(swaps_the_logger);
         std::vector<size_t> margins(llama_max_devices(), margin);
         constexpr uint32_t least_context = 4096;
-        return common_fit_params({path}, model, context, split, overrides, margins.data(), least_context, nullptr,
-                                 GGML_LOG_LEVEL_ERROR) == COMMON_PARAMS_FIT_STATUS_SUCCESS;
+        const auto status = common_fit_params({path}, model, context, split, overrides, margins.data(), least_context,
+                                              nullptr, GGML_LOG_LEVEL_ERROR);
+        return status == COMMON_PARAMS_FIT_STATUS_FAILURE ? fit_layer_count(path, *model, *context, margin)
+                                                          : status == COMMON_PARAMS_FIT_STATUS_SUCCESS;
     });
 }

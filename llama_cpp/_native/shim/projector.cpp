@@ -111,11 +111,16 @@ SHIM_API int64_t shim_chunk_encode(mtmd_context * projector, const mtmd_input_ch
 }
 
 SHIM_API int64_t shim_chunk_decode(mtmd_context * projector, llama_context * context, const mtmd_input_chunk * chunk,
-                                   float * embeddings, llama_seq_id sequence, llama_pos position, const int32_t * flag) {
+                                   float * embeddings, llama_seq_id sequence, llama_pos position, int32_t slice,
+                                   const int32_t * flag) {
     return shim::guarded([&] {
-        // Non-causal attention aborts on a batch that is larger than n_ubatch.
-        const bool at_once = mtmd_decode_use_non_causal(projector, chunk);
-        const int32_t slice = at_once ? llama_n_ubatch(context) : llama_n_batch(context);
+        // The slices of such a picture could not see each other.
+        const size_t n_tokens = mtmd_input_chunk_get_n_tokens(chunk);
+        if (mtmd_decode_use_non_causal(projector, chunk) && n_tokens > llama_n_ubatch(context)) {
+            const std::string n = std::to_string(n_tokens);
+            throw shim::Failure(shim::invalid_argument, "This model reads a picture in one pass, and this one has " + n +
+                                " tokens. Load it with n_batch=" + n + " and n_ubatch=" + n + " or more.");
+        }
         shim::Watch watch(flag);
         const shim::ExpectedFailure when_full;
         llama_pos end;

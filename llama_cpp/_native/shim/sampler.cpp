@@ -54,8 +54,13 @@ class Sampler {
             penalties.emplace_back(llama_sampler_init_dry(vocab, s.dry_multiplier, s.dry_base, s.dry_allowed_length,
                                                           last_n, breakers, n_breakers));
         }
+        int32_t n_suppressed = 0;
+        const llama_token * listed = llama_vocab_get_suppress_tokens(vocab, &n_suppressed);
+        suppressed.assign(listed, listed + n_suppressed);
         for (llama_token token = 0; s.ignore_eos && token < n_vocab; token++) {
-            if (llama_vocab_is_eog(vocab, token)) endings.push_back(token);
+            if (llama_vocab_is_eog(vocab, token) && !std::count(suppressed.begin(), suppressed.end(), token)) {
+                endings.push_back(token);
+            }
         }
 
         if (s.temperature == 0) {
@@ -126,6 +131,7 @@ class Sampler {
     std::vector<llama_token> recent;
     size_t oldest = 0;
     std::vector<llama_token> endings;
+    std::vector<llama_token> suppressed;  // the model's file says that these are never to be said
     std::optional<gbnf::Matcher> matcher;
 
     std::vector<float> scratch;
@@ -160,7 +166,7 @@ class Sampler {
     }
 
     const float * adjusted(const float * logits) {
-        if (recent.empty() && endings.empty()) return logits;
+        if (recent.empty() && endings.empty() && suppressed.empty()) return logits;
         scratch.assign(logits, logits + n_vocab);
         candidates.clear();
         for (const llama_token token : recent) candidates.push_back({token, logits[token], 0});
@@ -168,6 +174,7 @@ class Sampler {
         apply(penalties, array);
         for (const auto & candidate : candidates) scratch[size_t(candidate.id)] = candidate.logit;
         for (const llama_token token : endings) scratch[size_t(token)] = -INFINITY;
+        for (const llama_token token : suppressed) scratch[size_t(token)] = -INFINITY;
         return scratch.data();
     }
 
@@ -233,11 +240,13 @@ class Sampler {
             shim::require(std::none_of(row, row + n_vocab, [](float logit) { return std::isnan(logit); }), shim::failed,
                           "The logits are NaN. Check the logits processors, the model file and the KV cache types");
             throw shim::Failure(shim::invalid_argument,
-                                "Every logit is -inf: logit_bias or a logits processor has banned every token");
+                                "Every logit is -inf: logit_bias, a logits processor or the model's file has "
+                                "banned every token");
         }
         for (llama_token token = 0; token < n_vocab; token++) {
             shim::require(!matcher->allows(token), shim::bad_grammar,
-                          "Every token that the grammar allows here is banned by logit_bias or a logits processor");
+                          "Every token that the grammar allows here is banned by logit_bias, a logits processor or "
+                          "the model's file");
         }
         throw shim::Failure(shim::bad_grammar, "The grammar allows no token of this model here, and cannot end");
     }

@@ -89,19 +89,24 @@ void preflight_heads() {
     llama_graph_reserve(target, 1, 1, 1);
 }
 
+uint32_t number(const gguf_context * file, const char * name, uint32_t otherwise) {
+    const int64_t key = gguf_find_key(file, name);
+    return key >= 0 && gguf_get_kv_type(file, key) == GGUF_TYPE_UINT32 ? gguf_get_val_u32(file, key) : otherwise;
+}
+
+// The pixels along one side of a token of Gemma 3.
+uint32_t token_side(const gguf_context * file) {
+    return number(file, "clip.vision.patch_size", 1) * number(file, "clip.vision.projector.scale_factor", 4);
+}
+
 // Shapes that build a graph, on which the first picture then aborts.
 void check_vision_shape(const gguf_context * file) {
-    const auto number = [&](const char * name, uint32_t otherwise) {
-        const int64_t key = gguf_find_key(file, name);
-        return key >= 0 && gguf_get_kv_type(file, key) == GGUF_TYPE_UINT32 ? gguf_get_val_u32(file, key) : otherwise;
-    };
-    if (number("clip.vision.block_count", 1) == 0 && gguf_find_tensor(file, "v.blk.0.attn_out.weight") >= 0) {
+    if (number(file, "clip.vision.block_count", 1) == 0 && gguf_find_tensor(file, "v.blk.0.attn_out.weight") >= 0) {
         refuse("clip.vision.block_count is 0");
     }
     const int64_t type = gguf_find_key(file, "clip.projector_type");
     if (type >= 0 && std::string(gguf_get_val_str(file, type)) == "gemma3") {
-        const uint32_t side = number("clip.vision.patch_size", 1) * number("clip.vision.projector.scale_factor", 1);
-        if (side == 0 || number("clip.vision.image_size", 0) % side != 0) {
+        if (token_side(file) == 0 || number(file, "clip.vision.image_size", 0) % token_side(file) != 0) {
             refuse("clip.vision.projector.scale_factor does not divide the picture");
         }
     }
@@ -132,7 +137,18 @@ void preflight_projector() {
     if (file) {
         check_vision_shape(file);
     }
-    mtmd_get_memory_usage(path.c_str(), params);
+    const mtmd_memory_usage usage = mtmd_get_memory_usage(path.c_str(), params);
+    size_t n_bytes = 0;
+    for (const auto & [device, size] : usage.backend_mem_usage) {
+        n_bytes += size;
+    }
+    int n_tokens = usage.use_non_causal ? usage.image_max_tokens : 0;
+    if (n_tokens < 0) {
+        // Gemma 3's pictures all have one size, for which mtmd gives no count.
+        const uint32_t across = number(file, "clip.vision.image_size", 0) / token_side(file);
+        n_tokens = across * across;
+    }
+    std::printf("needs %zu %d\n", n_bytes, n_tokens);
 }
 
 // The reads of llama.cpp's adapter loader that abort on a value of another type.
