@@ -6,7 +6,7 @@ python examples/search_rerank.py EMBEDDER.gguf RERANKER.gguf DOCUMENTS.txt QUERY
 import sys
 from pathlib import Path
 
-from llama_cpp import LLAMA_POOLING_TYPE_RANK, Llama
+from llama_cpp import Llama
 
 embedder_path, reranker_path, documents_path, query = sys.argv[1:]
 documents = [line for line in Path(documents_path).read_text(encoding="utf-8").splitlines() if line.strip()]
@@ -16,6 +16,6 @@ with Llama(embedder_path, embedding=True, verbose=False) as embedder:
 similarities = vectors[1:] @ vectors[0]
 candidates = [documents[index] for index in (-similarities).argsort()[:20]]
 
-with Llama(reranker_path, embedding=True, pooling_type=LLAMA_POOLING_TYPE_RANK, verbose=False) as reranker:
+with Llama(reranker_path, embedding=True, verbose=False) as reranker:
     for hit in reranker.rerank(query, candidates, top_n=3):
         print(f"{hit['relevance_score']:.2f}\t{candidates[hit['index']]}")

@@ -158,8 +158,8 @@ class Llama:
         Args:
             model_path: A GGUF file, or the first of a split one.
             mmproj_path: The projector, for pictures and sound. It is loaded now, and becomes the chat handler.
-            n_gpu_layers: Layers to offload. "all" or -1 offloads all; "auto" as many as leave 1 GiB and the
-                projector's size free on each device.
+            n_gpu_layers: Layers to offload. "all" or -1 offloads all; "auto" as many as leave 1 GiB free on each
+                device, beside the projector and the draft model.
             split_mode: How layers are spread over devices: 0 not at all, 1 by layer, 2 by row.
             main_gpu: The device for a model that is not split.
             tensor_split: Each device's share of the model.

@@ -92,7 +92,7 @@ def _as_asked(array: Floats, body: types.CreateEmbeddingRequest) -> Any:
 
 
 def rerank(body: types.RerankRequest, loaded: Loaded, call: Call) -> Json:
-    advice = "This model cannot rerank. Load a reranker, with embedding set to true and pooling_type to 4."
+    advice = "This model cannot rerank. Load a reranker, with embedding set to true."
     _require("rerank", loaded, advice)
     scores, n_tokens = loaded.llama._relevance(body.query, body.documents, call)
     results: list[Any] = best_first(scores, body.top_n)

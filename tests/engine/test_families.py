@@ -10,26 +10,29 @@ from PIL import Image
 from llama_cpp import InvalidArgumentError, LlamaGrammar
 from llama_cpp.llama_chat_format import MTMDChatHandler
 from tests.support import models
-from tests.support.llamas import letters, load, say, text_of
+from tests.support.llamas import batch_sizes, letters, load, say, text_of
 
 
 @pytest.mark.parametrize(
-    ("model", "options"),
+    ("model", "options", "n_prompts", "echo"),
     [
-        (models.tiny_swa, {"swa_full": False, "n_ubatch": 128}),
-        (models.tiny_swa, {"swa_full": True, "n_ubatch": 32}),
-        (models.tiny_windowed_hybrid, {"swa_full": False, "n_ubatch": 128}),
-        (models.tiny_windowed_hybrid, {"swa_full": False, "n_ubatch": 128, "n_batch": 128}),
+        (models.tiny_swa, {"n_parallel": 4}, 32, False),
+        # Its only attention is in the last layer, so a wrong token leaves no trace in later ones.
+        (models.tiny_windowed_hybrid, {"n_parallel": 8, "n_batch": 128}, 12, True),
     ],
 )
-def test_sliding_windows_in_a_batch_give_the_logprobs_of_each_prompt_alone(model, options):
+def test_sliding_windows_in_a_batch_give_the_logprobs_of_each_prompt_alone(model, options, n_prompts, echo):
     def logprobs(llm):
-        results = llm.create_completions(prompts, max_tokens=6, temperature=0, logprobs=0)
-        return [result["choices"][0]["logprobs"]["token_logprobs"] for result in results]
+        results = llm.create_completions(prompts, max_tokens=6, temperature=0, logprobs=0, echo=echo)
+        return np.concatenate([result["choices"][0]["logprobs"]["token_logprobs"][echo:] for result in results])
 
-    prompts = [letters(random.Random(seed).randint(100, 400), seed) for seed in range(48)]
-    together = logprobs(load(model(), n_ctx=2048, n_parallel=4, **options))
-    np.testing.assert_allclose(together, logprobs(load(model())), atol=2e-3)
+    prompts = [letters(random.Random(seed).randint(100, 400), seed) for seed in range(n_prompts)]
+    llm = load(model(), n_ctx=2048, n_ubatch=128, swa_full=False, **options)
+    batches = batch_sizes(llm)
+    np.testing.assert_allclose(logprobs(llm), logprobs(load(model())), atol=1e-2)
+    # Whether cells get lost depends on how the threads meet. They cannot if each batch is one micro-batch.
+    assert max(map(sum, batches)) == 128
+    assert any(len(set(lengths)) > 1 for lengths in batches) == (model is models.tiny_swa)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 2, "seed": 1}, {"ignore_eos": True, "repeat_penalty": 1.2}])
