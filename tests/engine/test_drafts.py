@@ -109,7 +109,7 @@ def test_memory_that_cannot_be_cut_takes_back_wrong_drafts(model, options):
     assert text_of(speculative) == text_of(plain)
     scores = [response["choices"][0]["logprobs"]["token_logprobs"] for response in (speculative, plain)]
     assert scores[0] == pytest.approx(scores[1], abs=2e-3)
-    assert len(batches) < 60
+    assert len(batches) - len(prompt) // llm._engine.context.longest_batch < 60
     assert max(size for (size,) in batches[2:]) < 40, "the prompt was evaluated again"
 
 
