@@ -118,8 +118,9 @@ SHIM_API int64_t shim_chunk_decode(mtmd_context * projector, llama_context * con
         const size_t n_tokens = mtmd_input_chunk_get_n_tokens(chunk);
         if (mtmd_decode_use_non_causal(projector, chunk) && n_tokens > llama_n_ubatch(context)) {
             const std::string n = std::to_string(n_tokens);
-            throw shim::Failure(shim::invalid_argument, "This model reads a picture in one pass, and this one has " + n +
-                                " tokens. Load it with n_batch=" + n + " and n_ubatch=" + n + " or more.");
+            throw shim::Failure(shim::invalid_argument,
+                                "This model reads a picture in one pass, and this one has " + n +
+                                    " tokens. Load it with n_batch=" + n + " and n_ubatch=" + n + " or more.");
         }
         shim::Watch watch(flag);
         const shim::ExpectedFailure when_full;
