@@ -6,17 +6,20 @@ from typing import Any
 
 from .._call import Call
 from .._chat.templates.formats import guess_chat_format_from_gguf_metadata
-from .._core.events import Done, Start, Usage
-from .._errors import ArgumentTypeError, CancelledError, LlamaError
+from .._core.chat import Preview, preview_turn
+from .._core.events import Done, Events, Start, Usage
+from .._errors import ArgumentTypeError, CancelledError, InvalidArgumentError, LlamaError
 from .._native.log import warn_of_loss
 from .._native.preflight import ProjectorNeeds
 from .._native.process import dismiss_threads
-from .._wire.openai import closing_if_possible
-from .detour import Detour, is_replaced
+from .._wire.openai import chat_events, closing_if_possible
+from .detour import Detour, call_method, is_replaced
 from .handlers import Handler, Jinja2ChatFormatter, as_reply, get_chat_completion_handler
-from .host import Host
+from .host import Host, begin
+from .keywords import FurtherChat, with_further
 
 _DEFAULT_TEMPLATE = "chat_template.default"
+_DEFAULTS = {"max_tokens": None, "presence_penalty": 0.0, "repeat_penalty": 1.0, "stop": ()}
 
 
 def projector_needs(options: Mapping[str, Any], handler: object) -> ProjectorNeeds:
@@ -67,15 +70,9 @@ def handler_of(llama: Host) -> Any:
 
 def answer(llama: Host, keywords: Mapping[str, Any], call: Call) -> Any:
     """One choice of `create_chat_completion`: the response, or its chunks."""
-    handler, keywords = handler_of(llama), dict(keywords)
-    if not isinstance(given := keywords.pop("chat_template_kwargs", {}), Mapping):
-        raise ArgumentTypeError("chat_template_kwargs must be a dict of template variables.")
-    if variables := {**(llama._options["chat_template_kwargs"] or {}), **given}:
-        keywords["chat_template_kwargs"] = variables
-    if isinstance(keywords["stop"], tuple):
-        keywords["stop"] = list(keywords["stop"])  # handlers add their own with `+`
+    handler, keywords = handler_of(llama), _for_handler(llama, keywords)
     try:
-        if not isinstance(handler, Handler) or is_replaced(handler, "__call__"):
+        if not _is_ours(handler):
             return Detour(call).run_lazily_too(handler, llama=llama, **keywords)
         return as_reply(handler._reply_events(llama, keywords, call), keywords)
     except CancelledError:
@@ -85,6 +82,47 @@ def answer(llama: Host, keywords: Mapping[str, Any], call: Call) -> Any:
     # It was aborted while its media was being read.
     nothing = Start(keywords["model"] or llama.model_path), Done("abort", Usage())
     return as_reply((event for event in nothing), keywords)
+
+
+def reply_events(llama: Host, options: Mapping[str, Any], call: Call) -> Events:
+    """`create_chat_completion(**options)` with one choice, for a wire format other than its own."""
+    handler, options = handler_of(llama), {**options, "stream_options": {"include_usage": True}}
+    if _is_ours(handler) and not is_replaced(llama, "create_chat_completion"):
+        events: Events = handler._reply_events(llama, _for_handler(llama, _all_keywords(options)), begin(llama, call))
+        return events
+    result = call_method(llama, "create_chat_completion", call, **options)
+    return chat_events([result] if isinstance(result, dict) else result)
+
+
+def preview(llama: Host, options: Mapping[str, Any], call: Call | None) -> Preview:
+    """The prompt of `create_chat_completion(**options)`, and its length with tools and media. Nothing is evaluated."""
+    if not _is_ours(handler := handler_of(llama)):
+        raise InvalidArgumentError("This model's chat handler makes its own prompts, which cannot be seen or counted.")
+    keywords = _for_handler(llama, _all_keywords(options))
+    found: Preview = handler._prepare(preview_turn, llama, keywords, begin(llama, call))
+    return found
+
+
+def _is_ours(handler: Any) -> bool:
+    return isinstance(handler, Handler) and not is_replaced(handler, "__call__")
+
+
+def _all_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As `create_chat_completion` hands them on."""
+    further = {name: value for name, value in options.items() if name in FurtherChat.__annotations__}
+    named = {name: value for name, value in options.items() if name not in further}
+    return with_further(FurtherChat, further, **_DEFAULTS | named)
+
+
+def _for_handler(llama: Host, given: Mapping[str, Any]) -> dict[str, Any]:
+    keywords = dict(given)
+    if not isinstance(of_call := keywords.pop("chat_template_kwargs", {}), Mapping):
+        raise ArgumentTypeError("chat_template_kwargs must be a dict of template variables.")
+    if variables := {**(llama._options["chat_template_kwargs"] or {}), **of_call}:
+        keywords["chat_template_kwargs"] = variables
+    if isinstance(keywords["stop"], tuple):
+        keywords["stop"] = list(keywords["stop"])  # handlers add their own with `+`
+    return keywords
 
 
 def as_openai_objects(create: Callable[[], Any]) -> Any:

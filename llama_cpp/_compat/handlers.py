@@ -20,7 +20,6 @@ from .._chat.turn import Planner, Turn
 from .._core.chat import Conversation, prepare_turn
 from .._core.events import Events
 from .._core.reply import read_reply
-from .._engine.prompt import Prompt
 from .._errors import InvalidArgumentError
 from .._wire import openai
 from .completion import completion_events, through_create_completion
@@ -29,6 +28,7 @@ from .host import Host, begin, tokenizer_of
 from .keywords import wants_usage
 
 Reply = types.CreateChatCompletionResponse | Iterator[types.CreateChatCompletionStreamResponse]
+_Made = TypeVar("_Made")
 
 
 class LlamaChatCompletionHandler(Protocol):
@@ -132,13 +132,7 @@ class Handler(ABC):
 
     def _reply_events(self, llama: Host, keywords: Mapping[str, Any], call: Call) -> Events:
         """The prompt is made at once, media and all. The model runs when the events are read."""
-
-        def prepare() -> tuple[Turn, Prompt]:
-            options = {name: value for name, value in keywords.items() if name != "messages"}
-            conversation = self._read_conversation(llama, keywords["messages"], options)
-            return prepare_turn(llama._backend, tokenizer_of(llama), conversation, call)
-
-        turn, prompt = Detour(call).run(prepare) if self._has_hooks() else prepare()
+        turn, prompt = self._prepare(prepare_turn, llama, keywords, call)
         with ExitStack() as on_failure:
             on_failure.callback(turn.release)
             on_failure.callback(prompt.close)
@@ -146,6 +140,17 @@ class Handler(ABC):
             events = read_reply(turn, complete(llama, prompt, turn.options, call, turn.visible_tokens))
             on_failure.pop_all()
         return events
+
+    def _prepare(self, make: Callable[..., _Made], llama: Host, keywords: Mapping[str, Any], call: Call) -> _Made:
+        """`make` is `prepare_turn` or `preview_turn`."""
+
+        def prepare() -> _Made:
+            options = {name: value for name, value in keywords.items() if name != "messages"}
+            conversation = self._read_conversation(llama, keywords["messages"], options)
+            return make(llama._backend, tokenizer_of(llama), conversation, call)
+
+        made: _Made = Detour(call).run(prepare) if self._has_hooks() else prepare()
+        return made
 
     @abstractmethod
     def _read_conversation(self, llama: Host, messages: Any, keywords: dict[str, Any]) -> Conversation: ...

@@ -35,16 +35,36 @@ class Conversation(NamedTuple):
     template: str = ""  # the Jinja that `plan` renders, if no code of the program's has a hand in that
 
 
-def prepare_turn(backend: Backend, tokenizer: Tokenizer, conversation: Conversation, call: Call) -> tuple[Turn, Prompt]:
-    """The caller closes the prompt, and releases the turn or hands it to `read_reply`."""
-    model = backend.model
+class Preview(NamedTuple):
+    text: str  # with mtmd's marker in the place of each picture, sound or video
+    n_tokens: int
+
+
+def preview_turn(backend: Backend, tokenizer: Tokenizer, conversation: Conversation, call: Call) -> Preview:
+    """The prompt, which is not evaluated and need not fit. One of more than twice the context may be refused."""
+    turn, prompt = prepare_turn(backend, tokenizer, conversation, call, 2 * backend.capacity)
+    turn.release()
+    prompt.close()
+    media = conversation.media
+    text = media.rewrite(turn.prompt).replace(media.marker, "<__media__>") if media else turn.prompt
+    return Preview(text, len(prompt.ids))
+
+
+def prepare_turn(
+    backend: Backend, tokenizer: Tokenizer, conversation: Conversation, call: Call, room: int | None = None
+) -> tuple[Turn, Prompt]:
+    """The caller closes the prompt, and releases the turn or hands it to `read_reply`.
+
+    A prompt that is costly to make is refused once it is known to exceed `room`, by default the context.
+    """
+    model, room = backend.model, room or backend.capacity
     request = read_request(conversation.messages, conversation.keywords, COMPLETION_KEYWORDS)
     masks = Masks(model) if request.literal else None
     if masks:
         kept = len(request.messages) - request.prefill
         request = replace(request, messages=[*map(masks.hide, request.messages[:kept]), *request.messages[kept:]])
     if conversation.template:
-        _refuse_long_history(backend, tokenizer, conversation, request, masks, call)
+        _refuse_long_history(backend, tokenizer, conversation, request, masks, call, room)
     turn = conversation.plan(model, request)
     try:
         turn.legacy |= request.legacy
@@ -54,8 +74,10 @@ def prepare_turn(backend: Backend, tokenizer: Tokenizer, conversation: Conversat
             turn.options["stopping_criteria"] = StoppingCriteriaList([*turn.criteria, *theirs])
         check_may_fit(backend, len(turn.prompt))
         parts = masks.split(turn.prompt) if masks else [Text(utf8(turn.prompt), True)]
+        if masks:
+            turn.prompt = b"".join(part.text for part in parts).decode()
         if media := conversation.media:
-            with media.decoded_among(parts, backend.capacity, call) as pieces:
+            with media.decoded_among(parts, room, call) as pieces:
                 return turn, backend.tokenize(pieces, media.projector)
         ids: list[int] = []
         for index, part in enumerate(parts):
@@ -70,7 +92,7 @@ def prepare_turn(backend: Backend, tokenizer: Tokenizer, conversation: Conversat
 
 def _refuse_long_history(
     backend: Backend, tokenizer: Tokenizer, conversation: Conversation, request: ChatRequest, masks: Masks | None,
-    call: Call,
+    call: Call, room: int,
 ) -> None:  # fmt: skip
     model, media = backend.model, conversation.media
 
@@ -84,7 +106,7 @@ def _refuse_long_history(
         return sum(len(reader.tokenize(part.text, False, part.special)) for part in parts)
 
     templates = conversation.template, model.chat_templates.get("chat_template.tool_use", "")
-    if (least := fewest_tokens(request, templates, count, backend.capacity)) > backend.capacity:
+    if (least := fewest_tokens(request, templates, count, room)) > room:
         raise too_long(f"at least {least}", backend.capacity, "Leave out old messages, or raise n_ctx.")
 
 

@@ -49,7 +49,7 @@ def complete(
     text = TextStream(options.stop)
     generated: list[int] = []
     entries: list[TokenLogprob] = []  # of the tokens that `text` still holds
-    ready: list[Event] = [Start(options.model)]
+    ready: list[Event] = []
 
     def release(pieces: list[Piece]) -> None:
         for piece in pieces:
@@ -62,6 +62,7 @@ def complete(
     # The request ends before the last events go out, so that a reader who stops at them holds nothing.
     with closing(backend.run(generation, call)) as steps:
         step = next(steps)
+        ready.append(Start(options.model, usage=Usage(len(prompt.ids), 0, step.cached_tokens)))
         if options.echo:
             ready += (
                 [Logprobs(_prompt_entries(model, tokenizer, prompt, step.prompt_scores, writer))] if scoring else []

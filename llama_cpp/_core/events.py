@@ -7,6 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
+class Usage(NamedTuple):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Start:
     """It comes with the first token, so that a request that cannot run raises before it."""
@@ -18,6 +24,7 @@ class Start:
     function_call: bool = False
     # The whole reply is the arguments of the tool that the request named.
     only_arguments: bool = False
+    usage: Usage | None = None  # of the prompt
 
 
 class Text(NamedTuple):
@@ -52,12 +59,6 @@ class Logprobs(NamedTuple):
     """Of the tokens behind the event that follows."""
 
     entries: Sequence[TokenLogprob]
-
-
-class Usage(NamedTuple):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cached_tokens: int = 0
 
 
 class Done(NamedTuple):

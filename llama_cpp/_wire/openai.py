@@ -55,9 +55,7 @@ def completion_events(responses: Iterable[Json]) -> Events:
                 reason = choice["finish_reason"]
                 if choice["text"] or not reason:
                     yield Text(choice["text"])
-            if counts := response.get("usage"):
-                cached = (counts.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-                usage = Usage(counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0), cached)
+            usage = read_usage(response) or usage
     yield Done(reason or "stop", usage)
 
 
@@ -107,6 +105,32 @@ def chat_chunks(events: Events, include_usage: bool) -> Chunks:
             yield head | {"choices": [choice]}
             if include_usage and isinstance(event, Done) and event.usage:
                 yield head | {"choices": []} | _usage(event)
+
+
+def chat_events(responses: Iterable[Json]) -> Events:
+    """The other way, likewise. Logprobs are left out."""
+    reason = usage = None
+    with closing_if_possible(responses):
+        for number, response in enumerate(responses):
+            if number == 0:
+                yield Start(response["model"])
+            for choice in response["choices"][:1]:
+                said, reason = choice.get("delta") or choice.get("message") or {}, choice.get("finish_reason") or reason
+                yield Reasoning(said.get("reasoning_content") or "")
+                yield Text(said.get("content") or "")
+                legacy = [{"function": said["function_call"]}] if said.get("function_call") else []
+                for place, call in enumerate(said.get("tool_calls") or legacy):
+                    arguments, name = (call["function"].get(key) or "" for key in ("arguments", "name"))
+                    yield ToolCall(call.get("index", place), arguments, name, call.get("id") or "")
+            usage = read_usage(response) or usage
+    yield Done("tool_calls" if reason == "function_call" else reason or "stop", usage)
+
+
+def read_usage(response: Json) -> Usage | None:
+    if not (counts := response.get("usage")):
+        return None
+    cached = (counts.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    return Usage(counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0), cached)
 
 
 def embedding_response(vectors: Sequence[Any], n_tokens: int, model: str) -> CreateEmbeddingResponse:

@@ -26,7 +26,7 @@ def _run(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
         sys.exit(f'The server needs {error.name}. Install this package with its extra: pip install ".[server]"')
 
     _startup.finish()
-    parser.description = "Serve GGUF models through OpenAI's API."
+    parser.description = "Serve GGUF models through OpenAI's and Anthropic's APIs."
     add_args_from_model(parser, Settings)
     parser.add_argument("--config_file", help="A JSON or YAML file of settings and models. Flags beside it win.")
     args = parser.parse_args(argv)

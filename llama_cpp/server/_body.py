@@ -26,6 +26,11 @@ async def read_body(request: Request, kind: type[Body], settings: ServerSettings
         raise Failure(400, f"The request body {_json_fault(str(error))}.", "invalid_json") from None
     if not isinstance(content, dict):
         raise Failure(400, "The request body must be a JSON object.", "invalid_json")
+    for name, advice in kind.lacking.items() if issubclass(kind, types._AgentRequest) else ():
+        if content.get(name):
+            # With that code, Anthropic's client goes on without a thread.
+            code = "thread_unsupported_request" if name == "thread" else "unsupported_parameter"
+            raise Failure(400, f"This server does not support {name}. {advice}.", code, param=name)
     try:
         body = kind.model_validate(content)
     except ValidationError as error:

@@ -36,7 +36,8 @@ class Edge:
         if self._key is None or scope["path"] in ("/health", scope.get("root_path", "") + "/health"):
             return True
         scheme, _, token = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        return hmac.compare_digest(hashlib.sha256(token.strip()).digest(), self._key) and scheme.lower() == b"bearer"
+        offered = token if scheme.lower() == b"bearer" else b"", headers.get("x-api-key", "").encode("latin-1")
+        return any(hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._key) for key in offered)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, headers, status = time.perf_counter(), Headers(scope=scope), HUNG_UP
@@ -51,13 +52,15 @@ class Edge:
                 message["headers"] = [
                     *message.get("headers", ()),
                     (b"x-request-id", request_id.encode()),
+                    (b"request-id", request_id.encode()),  # Anthropic's name
                     (b"openai-processing-ms", b"%d" % ((time.perf_counter() - started) * 1000)),
                 ]
             await send(message)
 
         app = self._app
         if not self._admits(scope, headers):
-            app = Failure(401, "Invalid API key", "invalid_api_key", headers={"www-authenticate": "Bearer"}).response()
+            refusal = Failure(401, "Invalid API key", "invalid_api_key", headers={"www-authenticate": "Bearer"})
+            app = refusal.response(scope)
         try:
             await app(scope, receive, stamped)
         except Exception:

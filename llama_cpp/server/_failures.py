@@ -1,4 +1,4 @@
-"""Errors as clients see them: OpenAI's shape, and nothing about this machine."""
+"""Errors as clients see them: in OpenAI's or Anthropic's shape, with nothing about this machine."""
 
 import traceback
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from .. import _errors as errors
 from .._native.log import logger
@@ -20,6 +21,7 @@ _CODES = (
     (errors.MediaError, "invalid_media"),
     (errors.InvalidTokenError, "invalid_token"),
 )
+_ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 408: "timeout_error", 429: "rate_limit_error"}
 
 
 class Failure(Exception):
@@ -47,8 +49,20 @@ class Failure(Exception):
         # llama-cpp-python refuses a key in FastAPI's shape.
         return {"error": error} | ({"detail": message} if self.status == 401 else {})
 
-    def response(self) -> Response:
-        return JsonResponse(self.body(), self.status, self.headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        # Agents look for these words, and then shorten their history.
+        opening = "prompt is too long. " if self.code == "context_length_exceeded" else ""
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": opening + _printable(str(self)), **details}}
+
+    def response(self, scope: Scope) -> Response:
+        return JsonResponse(self.anthropic_body() if is_anthropic(scope) else self.body(), self.status, self.headers)
+
+
+def is_anthropic(scope: Scope) -> bool:
+    path: str = scope["path"] + "/"
+    return path.startswith(("/v1/messages/", scope.get("root_path", "") + "/v1/messages/"))
 
 
 def _printable(text: str) -> str:
@@ -82,9 +96,10 @@ def log_failure(what: str, error: Exception) -> None:
     logger.error("%s: %a\n%s", what, error, "".join(traceback.format_tb(error.__traceback__)).rstrip())
 
 
-async def on_error(_: Request, error: Exception) -> Response:
+async def on_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return as_failure(error).response()
+        return as_failure(error).response(request.scope)
+    failure = Failure(error.status_code, str(error.detail))
     # From the router, or from a route that a program has added, whose clients expect its `detail` as it is.
-    body = Failure(error.status_code, str(error.detail)).body() | {"detail": error.detail}
-    return JsonResponse(body, error.status_code, error.headers)
+    body = failure.anthropic_body() if is_anthropic(request.scope) else failure.body()
+    return JsonResponse(body | {"detail": error.detail}, error.status_code, error.headers)

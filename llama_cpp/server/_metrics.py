@@ -1,10 +1,11 @@
 """What /metrics reports. Every label comes from the routes or the settings, and none from a request."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
+from .._core.events import Usage
 from .._native.handle import live_handles
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -28,15 +29,16 @@ class Metrics:
         self.queue_seconds = seconds("queue", "Time spent waiting for the model.")
         self.first_token_seconds = seconds("first_token", "From joining the queue to a stream's first chunk.")
         self.loads = Counter("model_loads", "Times that a model was loaded.", ["model"], **common)
+        self.stored_bytes = Gauge("response_store_bytes", "Memory of the stored responses.", **common)
         self._prompt = Counter("prompt_tokens", "Tokens of prompts and inputs.", ["model"], **common)
         self._cached = Counter("cached_tokens", "Prompt tokens that were found in a cache.", ["model"], **common)
         self._generated = Counter("generated_tokens", "Tokens of answers.", ["model"], **common)
         self._handles = Gauge("live_handles", "Native objects that are alive.", ["kind"], **common)
 
-    def count(self, model: str, usage: Mapping[str, Any]) -> None:
-        self._prompt.labels(model).inc(usage["prompt_tokens"])
-        self._cached.labels(model).inc(usage.get("prompt_tokens_details", {}).get("cached_tokens", 0))
-        self._generated.labels(model).inc(usage.get("completion_tokens", 0))
+    def count(self, model: str, usage: Usage) -> None:
+        self._prompt.labels(model).inc(usage.prompt_tokens)
+        self._cached.labels(model).inc(usage.cached_tokens)
+        self._generated.labels(model).inc(usage.completion_tokens)
 
     def render(self) -> bytes:
         for kind, count in live_handles().items():

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any
 
 import anyio
 from starlette.responses import Response
@@ -13,13 +12,14 @@ from starlette.types import Receive, Scope, Send
 
 from .._call import Call, MediaAccess
 from .._threads import AsyncStream, Threads
+from ._apis import Api, Json
 from ._failures import as_failure
-from ._json import JsonResponse, encode
+from ._json import JsonResponse
 from ._metrics import Metrics
 from ._queue import Loaded, ModelQueue
+from ._store import ResponseStore
 from .settings import ServerSettings
 
-Json = dict[str, Any]
 Work = Callable[[Loaded, Call], Json | Generator[Json, None, None]]
 
 _PING_SECONDS = 15.0
@@ -37,6 +37,7 @@ class Service:
         self.settings, self.queue, self.metrics = settings, queue, metrics
         self.media = MediaAccess(settings.media_root and settings.media_root.absolute(), tuple(settings.media_hosts))
         self.streams: set[Call] = set()
+        self.store = ResponseStore(settings.response_store_bytes, settings.response_store_seconds)
 
     def interrupt_streams(self) -> None:
         for call in self.streams:
@@ -46,15 +47,15 @@ class Service:
 class Reply(Response):
     """Nothing is sent before the result or the first chunk exists, so that a bad request still gets its status."""
 
-    def __init__(self, service: Service, model: str | None, work: Work, *, usage_chunk: bool = False) -> None:
+    def __init__(self, service: Service, model: str | None, work: Work, api: Api) -> None:
         super().__init__()
-        self._service, self._model, self._work, self._usage_chunk = service, model, work, usage_chunk
+        self._service, self._model, self._work, self._api = service, model, work, api
         self._call = Call(service.media)
         self._streaming = False
-        self._ending = b"data: [DONE]\n\n"
+        self._ending = api.ending
 
     async def __call__(self, connection: Scope, receive: Receive, send: Send) -> None:
-        answer = asyncio.create_task(self._answer(send))
+        answer = asyncio.create_task(self._answer(connection, send))
         tasks = [answer, asyncio.create_task(_hang_up(receive)), asyncio.create_task(self._ping_until_stall(send))]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -69,7 +70,7 @@ class Reply(Response):
         else:
             await send({"type": "http.response.body", "body": self._ending})
 
-    async def _answer(self, send: Send) -> Response | None:
+    async def _answer(self, connection: Scope, send: Send) -> Response | None:
         """The response; or None, after a stream of which only the ending is still to be sent."""
         joined = time.perf_counter()
         try:
@@ -83,8 +84,8 @@ class Reply(Response):
                     await self._stream(result, send, joined)
         except Exception as error:
             if not self._streaming:
-                return as_failure(error).response()
-            self._ending = _event(as_failure(error).body())
+                return as_failure(error).response(connection)
+            self._ending = self._api.failed(as_failure(error))
         return None
 
     async def _stream(self, events: AsyncStream[bytes], send: Send, joined: float) -> None:
@@ -122,13 +123,9 @@ class Reply(Response):
         with closing(chunks):
             try:
                 for chunk in chunks:
-                    if not chunk["choices"]:
-                        self._count(model, chunk)
-                        if not self._usage_chunk:
-                            continue
-                    elif chunk["choices"][0]["finish_reason"] == "abort":
-                        chunk["choices"][0]["finish_reason"] = "length"  # OpenAI's clients know no "abort"
-                    yield _event(chunk)
+                    self._count(model, chunk)
+                    if event := self._api.event(chunk):
+                        yield event
             except GeneratorExit:
                 # A cancelled completion ends at once, and its last chunk says what it has used.
                 for chunk in chunks if self._call.cancelled else ():
@@ -136,12 +133,8 @@ class Reply(Response):
                 raise
 
     def _count(self, model: str, result: Json) -> None:
-        if usage := result.get("usage"):
+        if usage := self._api.usage(result):
             self._service.metrics.count(model, usage)
-
-
-def _event(content: Json) -> bytes:
-    return b"data: %b\n\n" % encode(content)
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -8,14 +8,18 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from .. import llama_types
+from . import _messages as messages
+from . import _responses as responses
 from . import _work as work
 from . import types
+from ._apis import Api, MessagesApi, ResponsesApi
 from ._body import read_body
+from ._failures import Failure
 from ._json import JsonResponse
 from ._metrics import CONTENT_TYPE
 from ._reply import Reply, Service
 
-_OPENAI, _EXTRAS = "OpenAI V1", "Extras"
+_OPENAI, _ANTHROPIC, _EXTRAS = "OpenAI V1", "Anthropic", "Extras"
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -24,27 +28,49 @@ def add_routes(app: FastAPI, service: Service) -> None:
     ) -> None:
         async def endpoint(request: Request) -> Response:
             body = await read_body(request, kind, service.settings)
-            usage_chunk = False
+            api, job = Api(), partial(do, body)
             if isinstance(body, types._Generation):
-                usage_chunk = bool((body.stream_options or {}).get("include_usage"))
-                if service.settings.interrupt_requests:
-                    service.interrupt_streams()
-            return Reply(service, model or body.model, partial(do, body), usage_chunk=usage_chunk)
+                api = Api(usage_chunk=bool((body.stream_options or {}).get("include_usage")))
+            elif isinstance(body, messages.MessageRequest):
+                api = MessagesApi()
+            elif isinstance(body, responses.ResponseRequest):
+                # Looked up now, so that it cannot expire in the queue.
+                api, job = ResponsesApi(), partial(job, service.store, responses.earlier_turns(service.store, body))
+            if service.settings.interrupt_requests and "stream" in kind.model_fields:
+                service.interrupt_streams()
+            return Reply(service, model or body.model, job, api)
 
         # FastAPI would read the body without limits, so it only gets to describe it.
         described = {"required": True, "content": {"application/json": {"schema": kind.model_json_schema()}}}
-        tag = _OPENAI if path.startswith("/v1/") else _EXTRAS
+        tag = _ANTHROPIC if path.startswith("/v1/messages") else _OPENAI if path.startswith("/v1/") else _EXTRAS
         app.post(path, name=do.__name__, tags=[tag], openapi_extra={"requestBody": described}, **docs)(endpoint)
 
     completion, chat = types.CreateCompletionRequest, types.CreateChatCompletionRequest
     post("/v1/completions", completion, work.complete, response_model=llama_types.CreateCompletionResponse)
     post("/v1/engines/copilot-codex/completions", completion, work.complete, "copilot-codex", include_in_schema=False)
     post("/v1/chat/completions", chat, work.chat, response_model=llama_types.CreateChatCompletionResponse)
+    post("/v1/responses", responses.ResponseRequest, responses.create_response)
+    post("/v1/messages", messages.MessageRequest, messages.create_message)
+    post("/v1/messages/count_tokens", messages.CountTokensRequest, messages.count_message_tokens)
     post("/v1/embeddings", types.CreateEmbeddingRequest, work.embed)
     post("/v1/rerank", types.RerankRequest, work.rerank)
     post("/extras/tokenize", types.TokenizeInputRequest, work.tokenize)
     post("/extras/tokenize/count", types.TokenizeInputRequest, work.count_tokens)
     post("/extras/detokenize", types.DetokenizeInputRequest, work.detokenize)
+
+    @app.get("/v1/responses/{response_id}", tags=[_OPENAI])
+    async def get_response(response_id: str, request: Request) -> Response:
+        if not (stored := service.store.get(response_id)):
+            raise responses.not_found(response_id)
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise Failure(400, "A stored response cannot be streamed.", param="stream")
+        return Response(stored.response, media_type=JsonResponse.media_type)
+
+    @app.delete("/v1/responses/{response_id}", tags=[_OPENAI])
+    async def delete_response(response_id: str) -> Response:
+        if not service.store.delete(response_id):
+            raise responses.not_found(response_id)
+        return JsonResponse({"id": response_id, "object": "response", "deleted": True})
 
     entry = {"object": "model", "created": int(time.time()), "owned_by": "me", "permissions": []}
 
@@ -59,4 +85,5 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics", tags=[_EXTRAS], response_class=Response)
     async def metrics() -> Response:
+        service.metrics.stored_bytes.set(service.store.size())
         return Response(service.metrics.render(), media_type=CONTENT_TYPE)

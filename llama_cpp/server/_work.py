@@ -1,6 +1,7 @@
 """What each route asks of the model. These functions block, and run in the request's thread."""
 
 import base64
+import re
 from typing import Any
 
 from .. import llama_cpp as raw
@@ -15,13 +16,14 @@ from .._native.context import Floats
 from .._wire.openai import embedding_response
 from ..llama_grammar import LlamaGrammar
 from . import types
+from ._apis import Json
 from ._failures import Failure
 from ._queue import Loaded
-from ._reply import Json
 
 _NOT_FOR_LLAMA = {"best_of", "logit_bias_type", "min_tokens", "user"}
 # Without pooling an input has a vector for each token, so few are held at a time.
 _UNPOOLED_AT_ONCE = 16
+_KNOWS_THINKING = re.compile("think|thought|reasoning", re.IGNORECASE)
 
 
 def complete(body: types.CreateCompletionRequest, loaded: Loaded, call: Call) -> Any:
@@ -45,12 +47,9 @@ def chat(body: types.CreateChatCompletionRequest, loaded: Loaded, call: Call) ->
 
 def _keywords(body: types.CreateCompletionRequest | types.CreateChatCompletionRequest, loaded: Loaded) -> Json:
     llama = loaded.llama
-    _require("generate", loaded, "This model cannot generate text.")
-    keywords = body.model_dump(exclude=_NOT_FOR_LLAMA) | {"model": _shown_name(body.model, loaded)}
+    keywords = body.model_dump(exclude=_NOT_FOR_LLAMA) | _for_generating(body, loaded)
     # The metrics need the counts, whether or not the client gets them.
     keywords["stream_options"] = {"include_usage": True} if body.stream else None
-    if body.seed is None and is_random(loaded.settings.seed):
-        keywords["seed"] = RANDOM_SEED  # or it would follow from the seed of another client's request
     keywords["grammar"] = LlamaGrammar.from_string(body.grammar) if body.grammar else None
     if body.logit_bias and body.logit_bias_type == "tokens":
         keywords["logit_bias"] = {
@@ -62,6 +61,24 @@ def _keywords(body: types.CreateCompletionRequest | types.CreateChatCompletionRe
         bans = (MinTokensLogitsProcessor(body.min_tokens, token) for token in llama._backend.model.end_tokens)
         keywords["logits_processor"] = LogitsProcessorList(bans)
     return keywords
+
+
+def with_sampling(keywords: Json, body: types._AgentRequest, loaded: Loaded) -> Json:
+    """The keywords that a wire format has read, under those of our own fields that the client has set."""
+    ours = body.model_dump(include=set(types._AgentRequest.model_fields), exclude_none=True)
+    variables = keywords["chat_template_kwargs"] | ours.get("chat_template_kwargs", {})
+    # A grammar that leaves room for thoughts is a trap for a model that never learnt to end them.
+    templates = loaded.llama._chat_templates.values()
+    thinks = loaded.settings.reasoning_format == "auto" or any(map(_KNOWS_THINKING.search, templates))
+    thinking: Json = {"reasoning_format": "auto"} if thinks else {"reasoning_budget": None}
+    return keywords | thinking | ours | {"chat_template_kwargs": variables} | _for_generating(body, loaded)
+
+
+def _for_generating(body: types._Sampling, loaded: Loaded) -> Json:
+    _require("generate", loaded, "This model cannot generate text.")
+    # Without a seed of its own, it would follow from the seed of another client's request.
+    seed = RANDOM_SEED if body.seed is None and is_random(loaded.settings.seed) else body.seed
+    return {"model": _shown_name(body.model, loaded), "seed": seed}
 
 
 def embed(body: types.CreateEmbeddingRequest, loaded: Loaded, call: Call) -> Json:

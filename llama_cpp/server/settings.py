@@ -180,7 +180,7 @@ class ServerSettings(_Settings):
     root_path: str = ""
     """The prefix under which a reverse proxy shows the server."""
     api_key: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
-    """The bearer token that every route but /health then demands."""
+    """What every route but /health then demands, as a bearer token or as x-api-key."""
     interrupt_requests: bool = False
     """Let a new completion end the streams that are running."""
     disable_ping_events: bool = False
@@ -191,6 +191,10 @@ class ServerSettings(_Settings):
     """The largest request body. A larger one gets 413."""
     max_inputs: int = Field(default=2048, ge=1)
     """Most texts to embed or rerank in one request."""
+    response_store_bytes: int = Field(default=256 * 2**20, ge=0)
+    """Memory for the responses that clients may fetch or continue. The oldest make room, and 0 keeps none."""
+    response_store_seconds: float = Field(default=24 * 3600.0, gt=0, allow_inf_nan=False)
+    """How long such a response is kept."""
     client_timeout: float = Field(default=60.0, gt=0, allow_inf_nan=False)
     """Seconds that a client may stall while sending a body or reading a stream."""
     drain_timeout: int = Field(default=120, ge=0)

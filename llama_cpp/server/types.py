@@ -1,8 +1,17 @@
 """The bodies of requests. `model_dump()` gives the keywords of `Llama`, beside llama-cpp-python's own few fields."""
 
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, create_model, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from .._native.sampling_options import FurtherSampling
 
@@ -22,6 +31,16 @@ _List = Annotated[list[_Item], Field(fail_fast=True)]
 _Object = dict[str, Any]
 _Input = str | _List[str] | _List[StrictInt] | _List[_List[StrictInt]]
 _LogprobCount = Annotated[int, Field(ge=0)]
+
+
+def _no_template(variables: _Object) -> _Object:
+    # A transformers tokenizer would run it.
+    if "chat_template" in variables:
+        raise ValueError("a request cannot bring a chat_template of its own")
+    return variables
+
+
+_Variables = Annotated[_Object, AfterValidator(_no_template)]
 
 
 def _example(**body: Any) -> ConfigDict:
@@ -47,26 +66,8 @@ _FIELDS: dict[str, Any] = {name: (kind, None) for name, kind in get_type_hints(F
 _FurtherSampling = create_model("_FurtherSampling", **_FIELDS)
 
 
-class _Generation(_Request, _FurtherSampling):  # type: ignore[misc, valid-type]
-    stream: bool = False
-    stream_options: _Object | None = None
-    """With include_usage, a last chunk has the token counts."""
-    n: int | None = 1
-    """How many answers to give."""
-    max_completion_tokens: int | None = None
-    """Wins over max_tokens."""
-    min_tokens: int = Field(default=0, ge=0)
-    """The model may not end its answer before this many tokens."""
-    stop: str | _List[str] | None = None
+class _Sampling(_Request, _FurtherSampling):  # type: ignore[misc, valid-type]
     seed: int | None = None
-    grammar: str | None = None
-    """GBNF that the answer must follow."""
-    logit_bias: dict[str, float] | None = None
-    logit_bias_type: Literal["input_ids", "tokens"] | None = None
-    """With tokens, the keys of logit_bias are text and not ids."""
-    user: str | None = None
-    """Has no effect."""
-
     temperature: float = 0.8
     top_k: int = Field(default=40, ge=0)
     top_p: float = Field(default=0.95, ge=0, le=1)
@@ -82,6 +83,37 @@ class _Generation(_Request, _FurtherSampling):  # type: ignore[misc, valid-type]
     reasoning_end: str | _List[str] | None = None
     lora: str | _List[str] | dict[str, float] | None = None
     """The adapter of lora_path is called default; an empty list turns it off."""
+
+
+class _Generation(_Sampling):
+    stream: bool = False
+    stream_options: _Object | None = None
+    """With include_usage, a last chunk has the token counts."""
+    n: int | None = 1
+    """How many answers to give."""
+    max_completion_tokens: int | None = None
+    """Wins over max_tokens."""
+    min_tokens: int = Field(default=0, ge=0)
+    """The model may not end its answer before this many tokens."""
+    stop: str | _List[str] | None = None
+    grammar: str | None = None
+    """GBNF that the answer must follow."""
+    logit_bias: dict[str, float] | None = None
+    logit_bias_type: Literal["input_ids", "tokens"] | None = None
+    """With tokens, the keys of logit_bias are text and not ids."""
+    user: str | None = None
+    """Has no effect."""
+
+
+class _AgentRequest(_Sampling):
+    """What the bodies of /v1/responses and /v1/messages take besides their own fields."""
+
+    # Fields whose feature we lack, with advice. To ignore one would change the answer, or the way that it comes.
+    lacking: ClassVar[dict[str, str]] = {}
+
+    repeat_penalty: float = Field(default=1.0, ge=0)
+    chat_template_kwargs: _Variables | None = None
+    literal_special_tokens: bool | None = None
 
 
 class CreateCompletionRequest(_Generation):
@@ -112,7 +144,7 @@ class CreateChatCompletionRequest(_Generation):
     parallel_tool_calls: bool | None = None
     functions: _List[_Object] | None = None
     function_call: str | _Object | None = None
-    chat_template_kwargs: _Object | None = None
+    chat_template_kwargs: _Variables | None = None
     reasoning_format: str | None = None
     """With auto, thoughts come as reasoning_content; with none, they stay in content."""
     reasoning_effort: str | None = Field(default=None, exclude=True)
@@ -120,14 +152,6 @@ class CreateChatCompletionRequest(_Generation):
     assistant_prefill: bool | None = None
     add_generation_prompt: bool | None = None
     literal_special_tokens: bool | None = None
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _no_template(cls, variables: _Object | None) -> _Object | None:
-        # A transformers tokenizer would run it.
-        if variables and "chat_template" in variables:
-            raise ValueError("a request cannot bring a chat_template of its own")
-        return variables
 
 
 class CreateEmbeddingRequest(_Request):

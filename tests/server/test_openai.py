@@ -210,7 +210,8 @@ def test_models_and_extras(server, client):
 
 def test_the_documented_examples_run(server):
     paths = server.http.get("/openapi.json").json()["paths"]
-    for path in ("/v1/completions", "/v1/chat/completions", "/extras/tokenize", "/extras/detokenize"):
+    agents = ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
+    for path in ("/v1/completions", "/v1/chat/completions", "/extras/tokenize", "/extras/detokenize", *agents):
         schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
         assert "$ref" not in json.dumps(schema)
         assert server.post(path, **schema["examples"][0]).status_code == 200

@@ -100,6 +100,16 @@ def serving(*flags, env=None, key=None, verify=True, **settings):
             process.wait()
 
 
+def named_events(response):
+    """The chunks of a whole stream in which each event bears the name of its type."""
+    assert response.headers["content-type"] == "text/event-stream; charset=utf-8", response.text
+    *frames, rest = [frame for frame in response.text.split("\n\n") if frame != ": ping"]
+    chunks = [json.loads(frame.partition("\ndata: ")[2]) for frame in frames]
+    assert [frame.partition("\n")[0] for frame in frames] == [f"event: {chunk['type']}" for chunk in chunks]
+    assert rest == ""
+    return chunks
+
+
 def events(text):
     """The chunks of a whole stream."""
     *chunks, last = [line.removeprefix("data: ") for line in text.splitlines() if line.startswith("data: ")]
