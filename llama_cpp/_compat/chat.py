@@ -16,7 +16,7 @@ from .._wire.openai import chat_events, closing_if_possible
 from .detour import Detour, call_method, is_replaced
 from .handlers import Handler, Jinja2ChatFormatter, as_reply, get_chat_completion_handler
 from .host import Host, begin
-from .keywords import FurtherChat, with_further
+from .keywords import FurtherChat, as_keywords
 
 _DEFAULT_TEMPLATE = "chat_template.default"
 _DEFAULTS = {"max_tokens": None, "presence_penalty": 0.0, "repeat_penalty": 1.0, "stop": ()}
@@ -88,7 +88,8 @@ def reply_events(llama: Host, options: Mapping[str, Any], call: Call) -> Events:
     """`create_chat_completion(**options)` with one choice, for a wire format other than its own."""
     handler, options = handler_of(llama), {**options, "stream_options": {"include_usage": True}}
     if _is_ours(handler) and not is_replaced(llama, "create_chat_completion"):
-        events: Events = handler._reply_events(llama, _for_handler(llama, _all_keywords(options)), begin(llama, call))
+        keywords = _for_handler(llama, as_keywords(FurtherChat, _DEFAULTS | options))
+        events: Events = handler._reply_events(llama, keywords, begin(llama, call))
         return events
     result = call_method(llama, "create_chat_completion", call, **options)
     return chat_events([result] if isinstance(result, dict) else result)
@@ -98,20 +99,13 @@ def preview(llama: Host, options: Mapping[str, Any], call: Call | None) -> Previ
     """The prompt of `create_chat_completion(**options)`, and its length with tools and media. Nothing is evaluated."""
     if not _is_ours(handler := handler_of(llama)):
         raise InvalidArgumentError("This model's chat handler makes its own prompts, which cannot be seen or counted.")
-    keywords = _for_handler(llama, _all_keywords(options))
+    keywords = _for_handler(llama, as_keywords(FurtherChat, {**_DEFAULTS, **options}))
     found: Preview = handler._prepare(preview_turn, llama, keywords, begin(llama, call))
     return found
 
 
 def _is_ours(handler: Any) -> bool:
     return isinstance(handler, Handler) and not is_replaced(handler, "__call__")
-
-
-def _all_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
-    """As `create_chat_completion` hands them on."""
-    further = {name: value for name, value in options.items() if name in FurtherChat.__annotations__}
-    named = {name: value for name, value in options.items() if name not in further}
-    return with_further(FurtherChat, further, **_DEFAULTS | named)
 
 
 def _for_handler(llama: Host, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,14 +27,25 @@ def with_choices(
         return answer(llama, keywords | {"seed": seed}, own)
 
     if keywords["stream"]:
-        return _joined(choice(seed, call) for seed in seeds)
+        return _joined((choice(seed, call) for seed in seeds), 1, _total)
     responses = map_in_order(choice, seeds, call, min(count, llama._backend.engine.n_parallel))
     llama.set_seed(seeds[-1])  # not that of whichever thread began last
     choices = [response["choices"][0] | {"index": index} for index, response in enumerate(responses)]
     return responses[0] | {"choices": choices, "usage": _total([response["usage"] for response in responses])}
 
 
-def _joined(streams: Iterable[Iterable[Json]]) -> Chunks:
+def joined_prompts(responses: list[Json]) -> Json:
+    """The responses to several prompts as one, with each prompt's choices together."""
+    choices = [choice for response in responses for choice in response["choices"]]
+    numbered = [choice | {"index": index} for index, choice in enumerate(choices)]
+    return responses[0] | {"choices": numbered, "usage": _sum([response["usage"] for response in responses])}
+
+
+def joined_prompt_streams(streams: Iterable[Iterable[Json]], n_choices: int) -> Chunks:
+    return _joined(streams, n_choices, _sum)
+
+
+def _joined(streams: Iterable[Iterable[Json]], n_choices: int, total: Callable[[list[Json]], Json]) -> Chunks:
     head: Json = {}
     usages = []
     for index, stream in enumerate(streams):
@@ -42,13 +53,23 @@ def _joined(streams: Iterable[Iterable[Json]]) -> Chunks:
             for chunk in stream:
                 head = head or {key: chunk[key] for key in ("id", "object", "created", "model")}
                 if chunk["choices"]:
-                    yield chunk | head | {"choices": [chunk["choices"][0] | {"index": index}]}
+                    choice = chunk["choices"][0]
+                    yield chunk | head | {"choices": [choice | {"index": index * n_choices + choice.get("index", 0)}]}
                 else:
                     usages.append(chunk["usage"])
     if usages:
-        yield head | {"choices": [], "usage": _total(usages)}
+        yield head | {"choices": [], "usage": total(usages)}
+
+
+def _sum(usages: list[Json]) -> Json:
+    keys = ("prompt_tokens", "completion_tokens", "total_tokens")
+    cached = sum(usage.get("prompt_tokens_details", {}).get("cached_tokens", 0) for usage in usages)
+    return {key: sum(usage[key] for usage in usages) for key in keys} | {
+        "prompt_tokens_details": {"cached_tokens": cached}
+    }
 
 
 def _total(usages: list[Json]) -> Json:
+    """Of the choices of one prompt, which counts once."""
     generated = sum(usage["completion_tokens"] for usage in usages)
     return usages[0] | {"completion_tokens": generated, "total_tokens": usages[0]["prompt_tokens"] + generated}

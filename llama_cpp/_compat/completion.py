@@ -72,6 +72,7 @@ def completion_events(
             draft_model=drafter_of(llama),
             spm_infill=llama.spm_infill,
             visible_tokens=visible_tokens,
+            scores_every_token=bool(keywords.get("_scores_every_token")),
         )
         prompt = completion_prompt(backend, tokenizer, given, options)
         cache = llama.cache if engine.n_parallel == 1 else None

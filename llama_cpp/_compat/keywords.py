@@ -116,5 +116,11 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name.lower(), known, n=1))
 
 
+def as_keywords(further: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`with_further` for a caller that has all options in one mapping."""
+    ours = {name: value for name, value in options.items() if name in further.__annotations__}
+    return with_further(further, ours, **{name: value for name, value in options.items() if name not in ours})
+
+
 def wants_usage(keywords: Mapping[str, Any]) -> bool:
     return bool((keywords.get("stream_options") or {}).get("include_usage"))

@@ -64,9 +64,9 @@ def complete(
         step = next(steps)
         ready.append(Start(options.model, usage=Usage(len(prompt.ids), 0, step.cached_tokens)))
         if options.echo:
-            ready += (
-                [Logprobs(_prompt_entries(model, tokenizer, prompt, step.prompt_scores, writer))] if scoring else []
-            )
+            if scoring:
+                unlisted = None if options.scores_every_token else model.bos
+                ready.append(Logprobs(_prompt_entries(model, tokenizer, prompt, step.prompt_scores, writer, unlisted)))
             ready.append(
                 Text(tokenizer.detokenize(prompt.ids).decode(errors="ignore") if prompt.text is None else prompt.text)
             )
@@ -85,6 +85,8 @@ def complete(
             step = next(steps)
         else:
             reason = step.finish or "stop"
+            if options.scores_every_token and step.token is not None:
+                entries.append(writer.add(b"", step.score))
 
     usage, seconds = Usage(len(prompt.ids), len(generated), step.cached_tokens), time.perf_counter() - started
     logger.info("%d prompt tokens and %d generated (%d cached) in %.3f s", *usage, seconds)
@@ -99,10 +101,11 @@ def complete(
 
 
 def _prompt_entries(
-    model: Model, tokenizer: Tokenizer, prompt: Prompt, scores: Sequence[TokenScore] | None, writer: LogprobWriter
-) -> list[TokenLogprob]:
+    model: Model, tokenizer: Tokenizer, prompt: Prompt, scores: Sequence[TokenScore] | None, writer: LogprobWriter,
+    unlisted: int | None,
+) -> list[TokenLogprob]:  # fmt: skip
     detokenizer, entries = Detokenizer(model, tokenizer), list[TokenLogprob]()
     for token, score in zip(prompt.ids, [None, *(scores or ())], strict=False):
-        if token != model.bos:
+        if token != unlisted:
             entries.append(writer.add(detokenizer.push(token), score if entries else None))
     return entries

@@ -34,6 +34,7 @@ class CompletionOptions:
     draft_model: Any = None
     spm_infill: bool = False
     visible_tokens: frozenset[int] = frozenset()  # special tokens that are to appear in the text
+    scores_every_token: bool = False  # a whole reply's logprobs also list each BOS, and the token that ends it
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], *, penalty_last_n: int, **settings: Any) -> "CompletionOptions":

@@ -62,9 +62,15 @@ def _check_answer_size(body: BaseModel, settings: ServerSettings) -> None:
         if len(as_batch(getattr(body, field))) > settings.max_inputs:
             raise Failure(400, f"{field} has more than the server's max_inputs of {settings.max_inputs}.", param=field)
     elif isinstance(body, types._Generation):
-        field = "logprobs" if isinstance(body, types.CreateCompletionRequest) else "top_logprobs"
-        if (getattr(body, field) or 0) * (body.n or 1) > limits.served_logprobs:
-            raise Failure(400, f"{field} times n may be at most {limits.served_logprobs}.", param=field)
+        is_text = isinstance(body, types.CreateCompletionRequest)
+        n_prompts = len(as_batch(body.prompt)) if isinstance(body, types.CreateCompletionRequest) else 1
+        field, n_choices = "logprobs" if is_text else "top_logprobs", max(n_prompts, 1) * (body.n or 1)
+        if n_prompts > 1 and n_choices > settings.max_inputs:
+            message = f"The prompts times n are more than the server's max_inputs of {settings.max_inputs}."
+            raise Failure(400, message, param="prompt")
+        if (getattr(body, field) or 0) * n_choices > limits.served_logprobs:
+            message = f"{field} times the number of choices may be at most {limits.served_logprobs}."
+            raise Failure(400, message, param=field)
 
 
 async def _receive(request: Request, settings: ServerSettings) -> bytearray:

@@ -78,6 +78,14 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def models() -> Response:
         return JsonResponse({"object": "list", "data": [{"id": name, **entry} for name in service.queue.models]})
 
+    @app.get("/v1/models/{name:path}", tags=[_OPENAI])  # a model without an alias is called by its path
+    async def model(name: str) -> Response:
+        if not name:
+            return await models()
+        if name not in service.queue.models:
+            raise Failure(404, f"No model is called {name!r}. /v1/models lists them.", "model_not_found", param="model")
+        return JsonResponse({"id": name, **entry})
+
     @app.head("/health", include_in_schema=False)  # as `wget --spider` and uptime monitors ask
     @app.get("/health", tags=[_EXTRAS])
     async def health() -> Response:

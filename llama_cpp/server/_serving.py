@@ -33,6 +33,8 @@ def serve(make_app: Callable[[], FastAPI], settings: ServerSettings) -> None:
     config = uvicorn.Config(
         make_app,
         factory=True,
+        # httptools drops the body of a request that offers an upgrade, as Java's client does with each.
+        http="h11",
         host=settings.host,
         port=settings.port,
         ssl_keyfile=settings.ssl_keyfile,

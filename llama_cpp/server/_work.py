@@ -2,39 +2,78 @@
 
 import base64
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from .. import llama_cpp as raw
 from .._call import Call
+from .._compat import completion
+from .._compat.choices import joined_prompt_streams, joined_prompts, with_choices
 from .._compat.detour import call_method
+from .._compat.keywords import Further, as_keywords
 from .._core.backend import Task
 from .._core.embedding import as_batch, best_first, unit_length
 from .._core.options import RANDOM_SEED, is_random
 from .._engine.callbacks import LogitsProcessorList, MinTokensLogitsProcessor
 from .._errors import ClosedError, EngineError
 from .._native.context import Floats
-from .._wire.openai import embedding_response
+from .._pool import map_in_order
+from .._wire.openai import closing_if_possible, embedding_response
+from ..llama import Llama
 from ..llama_grammar import LlamaGrammar
 from . import types
 from ._apis import Json
 from ._failures import Failure
 from ._queue import Loaded
 
-_NOT_FOR_LLAMA = {"best_of", "logit_bias_type", "min_tokens", "user"}
+_NOT_FOR_LLAMA = {"best_of", "logit_bias_type", "min_tokens", "prompt", "user"}
 # Without pooling an input has a vector for each token, so few are held at a time.
 _UNPOOLED_AT_ONCE = 16
 _KNOWS_THINKING = re.compile("think|thought|reasoning", re.IGNORECASE)
 
 
 def complete(body: types.CreateCompletionRequest, loaded: Loaded, call: Call) -> Any:
-    prompt, *more = as_batch(body.prompt) or [""]
-    if more:
-        raise Failure(400, "A request takes one prompt. Send several requests; they are batched.", param="prompt")
-    return call_method(loaded.llama, "create_completion", call, **_keywords(body, loaded) | {"prompt": prompt})
+    keywords, prompts, n_choices = _keywords(body, loaded), as_batch(body.prompt) or [""], body.n or 1
+
+    def answer(prompt: Any, own: Call) -> Any:
+        own.raise_if_cancelled()
+        return _complete(body, keywords | {"prompt": prompt} | _min_tokens(body, loaded), loaded.llama, own)
+
+    if len(prompts) == 1:
+        return answer(prompts[0], call)
+    if body.stream:
+        return joined_prompt_streams((answer(prompt, call) for prompt in prompts if not call.cancelled), n_choices)
+    n_threads = min(len(prompts), loaded.llama.n_parallel // n_choices)
+    return joined_prompts(map_in_order(answer, prompts, call, n_threads))
+
+
+def _complete(body: types.CreateCompletionRequest, keywords: Json, llama: Llama, call: Call) -> Any:
+    scores_prompt = body.echo and body.logprobs is not None
+    most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    if only_scores := scores_prompt and most == 0:  # to the library, 0 is no limit
+        keywords["stopping_criteria"] = lambda *_: True
+    if scores_prompt and not isinstance(keywords["prompt"], str):
+        # Evaluation harnesses find a token's score by its position. `create_completion` leaves some tokens out.
+        keywords = as_keywords(Further, keywords) | {"_scores_every_token": True}
+        result = with_choices(llama, completion.answer, keywords, call)
+    else:
+        result = call_method(llama, "create_completion", call, **keywords)
+    if not only_scores:
+        return result
+    return _at_length(result) if isinstance(result, dict) else _each_at_length(result)
+
+
+def _at_length(result: Json) -> Json:
+    return result | {"choices": [c | {"finish_reason": c["finish_reason"] and "length"} for c in result["choices"]]}
+
+
+def _each_at_length(chunks: Iterator[Json]) -> Iterator[Json]:
+    with closing_if_possible(chunks):
+        yield from map(_at_length, chunks)
 
 
 def chat(body: types.CreateChatCompletionRequest, loaded: Loaded, call: Call) -> Any:
-    keywords = _keywords(body, loaded)
+    keywords = _keywords(body, loaded) | _min_tokens(body, loaded)
     keywords["reasoning_format"] = body.reasoning_format or loaded.settings.reasoning_format
     keywords["top_logprobs"] = body.top_logprobs or 0
     # OpenAI's newer name for the system role. Many templates drop or refuse it, even some that use the word.
@@ -57,10 +96,15 @@ def _keywords(body: types.CreateCompletionRequest | types.CreateChatCompletionRe
             for text, bias in body.logit_bias.items()
             for token in llama.tokenize(text.encode(), add_bos=False, special=True)
         }
-    if body.min_tokens:
-        bans = (MinTokensLogitsProcessor(body.min_tokens, token) for token in llama._backend.model.end_tokens)
-        keywords["logits_processor"] = LogitsProcessorList(bans)
     return keywords
+
+
+def _min_tokens(body: types._Generation, loaded: Loaded) -> Json:
+    """For one prompt, whose length the processors learn."""
+    if not body.min_tokens:
+        return {}
+    bans = (MinTokensLogitsProcessor(body.min_tokens, token) for token in loaded.llama._backend.model.end_tokens)
+    return {"logits_processor": LogitsProcessorList(bans)}
 
 
 def with_sampling(keywords: Json, body: types._AgentRequest, loaded: Loaded) -> Json:

@@ -190,7 +190,7 @@ class ServerSettings(_Settings):
     max_body_bytes: int = Field(default=32 * 2**20, ge=1)
     """The largest request body. A larger one gets 413."""
     max_inputs: int = Field(default=2048, ge=1)
-    """Most texts to embed or rerank in one request."""
+    """Most texts to embed, rerank or complete in one request."""
     response_store_bytes: int = Field(default=256 * 2**20, ge=0)
     """Memory for the responses that clients may fetch or continue. The oldest make room, and 0 keeps none."""
     response_store_seconds: float = Field(default=24 * 3600.0, gt=0, allow_inf_nan=False)

@@ -120,11 +120,11 @@ class CreateCompletionRequest(_Generation):
     model_config = _example(prompt="The capital of Japan is", max_tokens=8)
 
     prompt: _Input = ""
-    """One text or one list of token ids."""
+    """A text or a list of token ids, or a list of either. Each has n choices."""
     suffix: str | None = None
     """What follows the answer, for models that fill in the middle."""
     max_tokens: int | None = Field(default=16, ge=0)
-    """With null or 0, the answer may fill the context."""
+    """With null or 0, the answer may fill the context. 0 with echo and logprobs only scores the prompt."""
     echo: bool = False
     logprobs: _LogprobCount | None = None
     best_of: int | None = 1

@@ -4,16 +4,20 @@ import inspect
 import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
+from urllib.parse import quote
 
 import openai
 import pytest
+from fastapi.testclient import TestClient
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
 from llama_cpp import Llama
+from llama_cpp.server.app import create_app
+from llama_cpp.server.settings import Settings
 from llama_cpp.server.types import CreateChatCompletionRequest, CreateCompletionRequest
-from tests.server.conftest import KEY, QUESTION
+from tests.server.conftest import ENDLESS, KEY, QUESTION
 from tests.support import models
 from tests.support.server import QUIET, events
 
@@ -96,6 +100,65 @@ def test_the_bytes_of_logprobs_add_up_to_the_text(client):
     streamed = [entry for chunk in chunks if chunk.choices[0].logprobs for entry in chunk.choices[0].logprobs.content]
     for entries in (plain, streamed):
         assert [entry.bytes for entry in entries] == [[byte] for byte in "a🙂é".encode()]
+
+
+def test_each_prompt_of_a_list_has_its_choices(server):
+    body = {"n": 2, "seed": 1, "temperature": 0.05, "top_k": 1, "max_tokens": 6, "min_tokens": 4}
+    body["logit_bias"], body["logit_bias_type"] = {"<|im_end|>": 100}, "tokens"
+    for prompts in (["Once", "a", "Once upon a time"], [[65, 66, 67, 68, 69, 70], [67]]):
+        alone = [checked(Completion, server.post("/v1/completions", prompt=prompt, **body)) for prompt in prompts]
+        expected = [choice.text for completion in alone for choice in completion.choices]
+        whole = checked(Completion, server.post("/v1/completions", prompt=prompts, **body))
+        assert [(choice.index, choice.text) for choice in whole.choices] == list(enumerate(expected))
+        usage = {"stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = events(server.post("/v1/completions", prompt=prompts, **usage, **body).text)
+        texts = [""] * len(expected)
+        for chunk in chunks:
+            texts[chunk["choices"][0]["index"]] += chunk["choices"][0]["text"]
+        assert texts == expected
+        assert last["usage"]["total_tokens"] == whole.usage.total_tokens == sum(c.usage.total_tokens for c in alone)
+
+
+def test_a_prompt_is_scored_alone(server):
+    body = {"prompt": "xyz", "echo": True, "logprobs": 1}
+    longer = server.post("/v1/completions", max_tokens=1, **body).json()["choices"][0]["logprobs"]["token_logprobs"]
+    reply = server.post("/v1/completions", max_tokens=0, **body).json()
+    (choice,) = reply["choices"]
+    assert (choice["text"], choice["finish_reason"], reply["usage"]["completion_tokens"]) == ("xyz", "length", 0)
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(longer[:3], abs=0.01)
+    chunks = [c["choices"][0] for c in events(server.post("/v1/completions", max_tokens=0, stream=True, **body).text)]
+    assert [(chunk["text"], chunk["finish_reason"]) for chunk in chunks] == [("xyz", None), ("", "length")]
+
+
+def test_scores_of_token_ids_keep_their_positions(server):
+    """Harnesses take `token_logprobs[len(context):-1]` for those of a continuation."""
+    bos, eos = server.post("/extras/tokenize", input="<|im_end|>").json()["tokens"]
+    ids = [bos, *b"xy", bos, *b"z"]
+    body = {"prompt": [ids], "echo": True, "logprobs": 1, "max_tokens": 1, "logit_bias": {str(eos): 100}}
+    first, *scores = server.post("/v1/completions", **body).json()["choices"][0]["logprobs"]["token_logprobs"]
+    with Llama(models.tiny(), logits_all=True, **QUIET) as llm:
+        llm.eval(ids)
+        rows = llm.logits_to_logprobs(llm.scores[: len(ids)])
+    assert first is None
+    assert scores == pytest.approx([row[token] for row, token in zip(rows, [*ids[1:], eos], strict=True)], abs=0.05)
+
+
+def test_a_request_that_offers_http_2_is_answered(server):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAAAAIAAAAB"}
+    for content in (b'{"input": "abc"}', iter([b'{"input":', b' "abc"}'])):
+        assert server.http.post("/extras/tokenize/count", content=content, headers=offer).json() == {"count": 4}
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}, headers=offer):
+        server.wait_for(running=1)
+    server.wait_for(running=0)
+
+
+def test_one_model_is_looked_up(client):
+    assert client.models.retrieve("tiny") == client.models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="No model is called"):
+        client.models.retrieve("org/other")
+    with TestClient(create_app(Settings(model=models.tiny(), **QUIET))) as http:
+        assert http.get(f"/v1/models/{quote(models.tiny(), safe='')}").json()["id"] == models.tiny()
+        assert http.get("/v1/models/").json() == http.get("/v1/models").json()
 
 
 def test_json_schema(client):

@@ -64,6 +64,16 @@ def test_hanging_up_cancels_running_and_queued_work(narrow, stream):
     assert "Traceback" not in narrow.log
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_ends_every_prompt_of_a_list(server, stream):
+    before = server.metric("prompt_tokens_total")
+    with server.send(TEXT, prompt=["a"] * 2000, max_tokens=None, stream=stream):
+        until(lambda: server.metric("live_handles", kind="sampler"))
+    server.wait_for(running=0)
+    assert server.metric("live_handles", kind="sampler") == 0
+    assert server.metric("prompt_tokens_total") < before + 2000
+
+
 def test_a_full_queue_says_when_to_come_back(narrow):
     with narrow.send(TEXT, **ENDLESS):
         narrow.wait_for(running=1)
