@@ -100,6 +100,7 @@ class Model:
         self.bos, self.eos = raw.llama_vocab_bos(vocab), raw.llama_vocab_eos(vocab)
         self.sep, self.nl = raw.llama_vocab_sep(vocab), raw.llama_vocab_nl(vocab)
         self.infill = raw.llama_vocab_fim_pre(vocab), raw.llama_vocab_fim_suf(vocab), raw.llama_vocab_fim_mid(vocab)
+        self.infill_files = raw.llama_vocab_fim_rep(vocab), raw.llama_vocab_fim_sep(vocab)
         self.adds_bos, self.adds_eos = raw.llama_vocab_get_add_bos(vocab), raw.llama_vocab_get_add_eos(vocab)
         self.adds_sep = raw.llama_vocab_get_add_sep(vocab)
         self.has_tokenizer = raw.llama_vocab_type(vocab) != raw.LLAMA_VOCAB_TYPE_NONE

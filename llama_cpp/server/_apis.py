@@ -81,6 +81,18 @@ class MessagesApi(Api):
         return _named(failure.anthropic_body())
 
 
+class LlamaServerApi(Api):
+    ending = b""
+
+    def usage(self, sent: Json) -> Usage | None:
+        if not sent["stop"]:
+            return None
+        return Usage(sent["tokens_evaluated"], sent["tokens_predicted"], sent["timings"]["cache_n"])
+
+    def event(self, chunk: Json) -> bytes:
+        return _data(chunk)
+
+
 def _data(content: Json) -> bytes:
     return b"data: %b\n\n" % encode(content)
 

@@ -1,17 +1,15 @@
 """/v1/messages and /v1/messages/count_tokens: their bodies and their work."""
 
-from contextlib import closing
 from typing import Any, ClassVar
 
 from pydantic import Field
 
 from .._call import Call
 from .._compat.chat import preview, reply_events
-from .._core.events import Done, Events, Start
 from .._wire import anthropic
 from ._apis import Json
 from ._queue import Loaded
-from ._work import with_sampling
+from ._work import with_sampling, without_content
 from .types import _AgentRequest, _example, _List, _Object
 
 _QUESTION = [{"role": "user", "content": "Name three rivers."}]
@@ -53,8 +51,8 @@ def create_message(body: MessageRequest, loaded: Loaded, call: Call) -> Any:
     request = dict(body)
     keywords = with_sampling(anthropic.chat_keywords(request), body, loaded)
     keywords |= {"stream": body.stream, "stop": body.stop_sequences, "max_tokens": body.max_tokens}
-    if body.max_tokens == 0:  # to the library, that is no limit
-        events = _without_content(reply_events(loaded.llama, keywords | {"max_tokens": 1}, call))
+    if body.max_tokens == 0:
+        events = without_content(reply_events(loaded.llama, keywords | {"max_tokens": 1}, call))
     else:
         events = reply_events(loaded.llama, keywords, call)
     return (anthropic.message_chunks if body.stream else anthropic.message)(events, request)
@@ -63,12 +61,3 @@ def create_message(body: MessageRequest, loaded: Loaded, call: Call) -> Any:
 def count_message_tokens(body: CountTokensRequest, loaded: Loaded, call: Call) -> Json:
     keywords = with_sampling(anthropic.chat_keywords(dict(body)), body, loaded)
     return {"input_tokens": preview(loaded.llama, keywords, call).n_tokens}
-
-
-def _without_content(events: Events) -> Events:
-    with closing(events):
-        for event in events:
-            if isinstance(event, Start):
-                yield event
-            elif isinstance(event, Done):
-                yield Done("length", event.usage and event.usage._replace(completion_tokens=0))

@@ -8,11 +8,12 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from .. import llama_types
+from . import _llama_server as llama_server
 from . import _messages as messages
 from . import _responses as responses
 from . import _work as work
 from . import types
-from ._apis import Api, MessagesApi, ResponsesApi
+from ._apis import Api, LlamaServerApi, MessagesApi, ResponsesApi
 from ._body import read_body
 from ._failures import Failure
 from ._json import JsonResponse
@@ -26,6 +27,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def post(
         path: str, kind: type[types._Request], do: Callable[..., Any], model: str | None = None, **docs: Any
     ) -> None:
+        generates = "stream" in kind.model_fields and do is not llama_server.apply_template
+
         async def endpoint(request: Request) -> Response:
             body = await read_body(request, kind, service.settings)
             api, job = Api(), partial(do, body)
@@ -33,10 +36,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
                 api = Api(usage_chunk=bool((body.stream_options or {}).get("include_usage")))
             elif isinstance(body, messages.MessageRequest):
                 api = MessagesApi()
+            elif isinstance(body, llama_server.InfillRequest):
+                api = LlamaServerApi()
             elif isinstance(body, responses.ResponseRequest):
                 # Looked up now, so that it cannot expire in the queue.
                 api, job = ResponsesApi(), partial(job, service.store, responses.earlier_turns(service.store, body))
-            if service.settings.interrupt_requests and "stream" in kind.model_fields:
+            if service.settings.interrupt_requests and generates:
                 service.interrupt_streams()
             return Reply(service, model or body.model, job, api)
 
@@ -57,6 +62,14 @@ def add_routes(app: FastAPI, service: Service) -> None:
     post("/extras/tokenize", types.TokenizeInputRequest, work.tokenize)
     post("/extras/tokenize/count", types.TokenizeInputRequest, work.count_tokens)
     post("/extras/detokenize", types.DetokenizeInputRequest, work.detokenize)
+    post("/tokenize", llama_server.TokenizeRequest, llama_server.tokenize_content)
+    post("/detokenize", llama_server.DetokenizeRequest, llama_server.detokenize_content)
+    post("/apply-template", chat, llama_server.apply_template)
+    post("/infill", llama_server.InfillRequest, llama_server.infill)
+
+    @app.get("/props", tags=[_EXTRAS])
+    async def props(model: str | None = None) -> Response:
+        return Reply(service, model, llama_server.properties, Api())
 
     @app.get("/v1/responses/{response_id}", tags=[_OPENAI])
     async def get_response(response_id: str, request: Request) -> Response:

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from .. import llama_cpp as raw
@@ -13,6 +14,7 @@ from .._compat.detour import call_method
 from .._compat.keywords import Further, as_keywords
 from .._core.backend import Task
 from .._core.embedding import as_batch, best_first, unit_length
+from .._core.events import Done, Events, Start
 from .._core.options import RANDOM_SEED, is_random
 from .._engine.callbacks import LogitsProcessorList, MinTokensLogitsProcessor
 from .._errors import ClosedError, EngineError
@@ -73,6 +75,10 @@ def _each_at_length(chunks: Iterator[Json]) -> Iterator[Json]:
 
 
 def chat(body: types.CreateChatCompletionRequest, loaded: Loaded, call: Call) -> Any:
+    return call_method(loaded.llama, "create_chat_completion", call, **chat_keywords(body, loaded))
+
+
+def chat_keywords(body: types.CreateChatCompletionRequest, loaded: Loaded) -> Json:
     keywords = _keywords(body, loaded) | _min_tokens(body, loaded)
     keywords["reasoning_format"] = body.reasoning_format or loaded.settings.reasoning_format
     keywords["top_logprobs"] = body.top_logprobs or 0
@@ -81,12 +87,12 @@ def chat(body: types.CreateChatCompletionRequest, loaded: Loaded, call: Call) ->
     if body.reasoning_effort:
         variables = body.chat_template_kwargs or {}
         keywords["chat_template_kwargs"] = {"reasoning_effort": body.reasoning_effort, **variables}
-    return call_method(loaded.llama, "create_chat_completion", call, **keywords)
+    return keywords
 
 
 def _keywords(body: types.CreateCompletionRequest | types.CreateChatCompletionRequest, loaded: Loaded) -> Json:
     llama = loaded.llama
-    keywords = body.model_dump(exclude=_NOT_FOR_LLAMA) | _for_generating(body, loaded)
+    keywords = body.model_dump(exclude=_NOT_FOR_LLAMA) | for_generating(body, loaded)
     # The metrics need the counts, whether or not the client gets them.
     keywords["stream_options"] = {"include_usage": True} if body.stream else None
     keywords["grammar"] = LlamaGrammar.from_string(body.grammar) if body.grammar else None
@@ -115,14 +121,24 @@ def with_sampling(keywords: Json, body: types._AgentRequest, loaded: Loaded) -> 
     templates = loaded.llama._chat_templates.values()
     thinks = loaded.settings.reasoning_format == "auto" or any(map(_KNOWS_THINKING.search, templates))
     thinking: Json = {"reasoning_format": "auto"} if thinks else {"reasoning_budget": None}
-    return keywords | thinking | ours | {"chat_template_kwargs": variables} | _for_generating(body, loaded)
+    return keywords | thinking | ours | {"chat_template_kwargs": variables} | for_generating(body, loaded)
 
 
-def _for_generating(body: types._Sampling, loaded: Loaded) -> Json:
+def for_generating(body: types._Sampling, loaded: Loaded) -> Json:
     _require("generate", loaded, "This model cannot generate text.")
     # Without a seed of its own, it would follow from the seed of another client's request.
     seed = RANDOM_SEED if body.seed is None and is_random(loaded.settings.seed) else body.seed
     return {"model": _shown_name(body.model, loaded), "seed": seed}
+
+
+def without_content(events: Events) -> Events:
+    """Makes a reply of one token into one of none, since to the library a max_tokens of 0 is no limit."""
+    with closing(events):
+        for event in events:
+            if isinstance(event, Start):
+                yield event
+            elif isinstance(event, Done):
+                yield Done("length", event.usage and event.usage._replace(completion_tokens=0))
 
 
 def embed(body: types.CreateEmbeddingRequest, loaded: Loaded, call: Call) -> Json:
