@@ -4,6 +4,7 @@ import base64
 import re
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain, takewhile
 from typing import Any
 
 from .. import llama_cpp as raw
@@ -38,15 +39,15 @@ def complete(body: types.CreateCompletionRequest, loaded: Loaded, call: Call) ->
     keywords, prompts, n_choices = _keywords(body, loaded), as_batch(body.prompt) or [""], body.n or 1
 
     def answer(prompt: Any, own: Call) -> Any:
-        own.raise_if_cancelled()
         return _complete(body, keywords | {"prompt": prompt} | _min_tokens(body, loaded), loaded.llama, own)
 
     if len(prompts) == 1:
         return answer(prompts[0], call)
+    # The first is always answered, so that an interrupted stream has a chunk.
+    wanted = chain(prompts[:1], takewhile(lambda _: not call.cancelled, prompts[1:]))
     if body.stream:
-        return joined_prompt_streams((answer(prompt, call) for prompt in prompts if not call.cancelled), n_choices)
-    n_threads = min(len(prompts), loaded.llama.n_parallel // n_choices)
-    return joined_prompts(map_in_order(answer, prompts, call, n_threads))
+        return joined_prompt_streams((answer(prompt, call) for prompt in wanted), n_choices)
+    return joined_prompts(map_in_order(answer, wanted, call, loaded.llama.n_parallel // n_choices))
 
 
 def _complete(body: types.CreateCompletionRequest, keywords: Json, llama: Llama, call: Call) -> Any:
