@@ -13,7 +13,7 @@ from typing_extensions import Self, Unpack
 from . import llama_types as types
 from ._call import Call
 from ._compat.detour import call_method
-from ._compat.keywords import ChatKeywords, CompletionKeywords
+from ._compat.keywords import ChatKeywords, CompletionKeywords, ParseKeywords, ToolLoopKeywords
 from ._native.context import Floats, Ids
 from ._threads import AsyncStream, Threads
 from .llama import Llama, _Inputs, _Messages, _Prompt
@@ -118,6 +118,24 @@ class AsyncLlama:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    async def run_tools(
+        self, messages: _Messages, tools: Sequence[Callable[..., Any]], max_rounds: int = 8,
+        **options: Unpack[ToolLoopKeywords],
+    ) -> list[Any]:  # fmt: skip
+        """As `Llama.run_tools`. An async function is awaited, and any other runs on a thread.
+
+        Args:
+            messages: The conversation so far.
+            tools: The functions. They run one after another.
+            max_rounds: The most replies, the answer included.
+            **options: Those of `create_chat_completion`.
+        """
+        from ._agent.loop import ToolLoop
+
+        loop = ToolLoop(messages, tools, max_rounds, options, self.llama._engine.watch(Call()))
+        return await loop.run_async(functools.partial(self._run, "create_chat_completion"))
+
+    render_chat, count_tokens = _awaited(Llama.render_chat), _awaited(Llama.count_tokens)
     create_chat_completion_openai_v1 = _awaited(Llama.create_chat_completion_openai_v1)  # type: ignore[arg-type]
     create_completions = _awaited(Llama.create_completions)
     create_chat_completions = _awaited(Llama.create_chat_completions)
@@ -181,6 +199,10 @@ class AsyncLlama:
         ) -> Any: ...
         async def embed(self, *args: Any, **kwargs: Any) -> Any: ...
 
+        async def parse(
+            self, messages: _Messages, answer_type: type[_Result], **options: Unpack[ParseKeywords]
+        ) -> _Result: ...
+
         @_taking_the_arguments_of(Llama("").generate)
         async def generate(self, *args: Any, **kwargs: Any) -> AsyncStream[int]: ...
 
@@ -194,7 +216,7 @@ class AsyncLlama:
     else:
         create_completion = _awaited(Llama.create_completion)
         create_chat_completion = _awaited(Llama.create_chat_completion)
-        embed, generate = _awaited(Llama.embed), _awaited(Llama.generate)
+        embed, generate, parse = _awaited(Llama.embed), _awaited(Llama.generate), _awaited(Llama.parse)
 
         async def __call__(self, *args, **kwargs):
             """The same as `create_completion`."""

@@ -1,6 +1,7 @@
 """The error tree. Each class also derives from the builtin that llama-cpp-python raises in its place."""
 
 from json import JSONDecodeError
+from typing import Any
 
 from PIL import UnidentifiedImageError
 from typing_extensions import Self
@@ -16,6 +17,7 @@ __all__ = [
     "EngineError",
     "GrammarError",
     "ImageDecodeError",
+    "IncompleteReplyError",
     "InvalidArgumentError",
     "InvalidTokenError",
     "LlamaError",
@@ -25,6 +27,7 @@ __all__ = [
     "NoLogitsError",
     "OutOfMemoryError",
     "RepositoryError",
+    "RoundLimitError",
     "SchemaSyntaxError",
     "StateError",
 ]
@@ -32,6 +35,9 @@ __all__ = [
 
 class LlamaError(Exception):
     """The root of every error that this package raises."""
+
+    messages: list[Any] | None = None
+    """If it ended `run_tools`: the conversation so far, with the result of each call that was made."""
 
     def _with(self, **fields: object) -> Self:
         """Fields are set apart from the constructor, which belongs to the builtin that an error derives from."""
@@ -55,9 +61,9 @@ class ContextLengthError(InvalidArgumentError):
     """The input does not fit the context or the batch."""
 
     n_tokens: int | None = None
-    """The input's length, unless it was refused before it was counted."""
+    """The input's length. For one that was refused before it was counted whole, a low estimate."""
     n_ctx: int | None = None
-    """The most tokens that fit the context, where that is the limit."""
+    """The most tokens that fit."""
 
 
 class GrammarError(InvalidArgumentError):
@@ -123,6 +129,17 @@ class ClosedError(EngineError):
 
 class CancelledError(EngineError):
     """A call with no partial result to return was aborted."""
+
+
+class IncompleteReplyError(EngineError):
+    """`max_tokens` or the end of the context cut the answer of `parse`, or a call of `run_tools`."""
+
+    text: str = ""
+    """As far as it came."""
+
+
+class RoundLimitError(EngineError):
+    """The model was still calling tools when `run_tools` ran out of rounds."""
 
 
 class OutOfMemoryError(EngineError, MemoryError):

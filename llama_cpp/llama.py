@@ -6,7 +6,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 from typing_extensions import Self, Unpack
@@ -26,7 +27,11 @@ from ._compat.keywords import (
     Criteria,
     Further,
     FurtherChat,
+    Overflow,
+    ParseKeywords,
     Processors,
+    ToolLoopKeywords,
+    Tools,
     public_signature,
     with_further,
 )
@@ -65,6 +70,7 @@ _Path = str | os.PathLike[str]
 _Prompt = str | Sequence[int]
 # Type checkers infer dict[str, str] for a text message in a variable without an annotation.
 _Messages = Sequence[types.ChatCompletionRequestMessage | dict[str, str]]
+_Answer = TypeVar("_Answer")
 _Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 
 
@@ -151,6 +157,7 @@ class Llama:
         load_mtp: bool = False,
         n_rs_seq: int = 0,
         jump_forward: bool | None = None,
+        overflow: Overflow = "error",
         **kwargs: Any,
     ) -> None:
         """Load a GGUF model and, with `mmproj_path`, the projector that lets it see or hear.
@@ -221,6 +228,8 @@ class Llama:
             load_mtp: Load the model's prediction heads. `speculative` does so when it needs them.
             n_rs_seq: Drafted tokens that a recurrent model can take back without a checkpoint.
             jump_forward: Evaluate the text that a grammar forces in batches. None is on, unless `flash_attn` is False.
+            overflow: What a chat does when it outgrows the context, unless its call says otherwise: "error" raises,
+                and "drop_oldest" leaves out the oldest turns.
             **kwargs: The fork's `embeddings`, `flash_attn_type`, `load_mode` and `log_filters`. Any other is logged
                 and ignored.
 
@@ -244,7 +253,7 @@ class Llama:
             verbosity=verbosity, n_parallel=n_parallel, chat_handler_kwargs=chat_handler_kwargs,
             chat_template=chat_template, chat_template_kwargs=chat_template_kwargs, image_min_tokens=image_min_tokens,
             image_max_tokens=image_max_tokens, cpu_moe=cpu_moe, n_cpu_moe=n_cpu_moe, rpc_servers=rpc_servers,
-            speculative=speculative, load_mtp=load_mtp, n_rs_seq=n_rs_seq, jump_forward=jump_forward,
+            speculative=speculative, load_mtp=load_mtp, n_rs_seq=n_rs_seq, jump_forward=jump_forward, overflow=overflow,
         )  # fmt: skip
         log.set_verbosity(bool(verbose) if verbosity is None else verbosity)
         fork.take_other_keywords(kwargs, self._options, Llama.__init__)
@@ -500,7 +509,7 @@ class Llama:
         messages: _Messages,
         functions: Sequence[types.ChatCompletionFunction] | None = None,
         function_call: types.ChatCompletionRequestFunctionCall | None = None,
-        tools: Sequence[types.ChatCompletionTool] | None = None,
+        tools: Tools | None = None,
         tool_choice: types.ChatCompletionToolChoiceOption | None = None,
         temperature: float | None = 0.2,
         top_p: float | None = 0.95,
@@ -536,7 +545,8 @@ class Llama:
         Args:
             messages: Each has a `role` and a `content`: a text, or a list of parts such as
                 `{"type": "image", "image": "photo.jpg"}`.
-            tools: Functions that the model may call, as `{"type": "function", "function": {...}}`.
+            tools: Functions that the model may call, as `{"type": "function", "function": {...}}` or as Python
+                functions, whose signatures and docstrings give the schemas.
             tool_choice: "auto" (the default with `tools`), "required", "none", or one tool by name.
             functions: The older form of `tools`.
             function_call: The older form of `tool_choice`.
@@ -551,6 +561,8 @@ class Llama:
             assistant_prefill: Continue the last message, which must be the assistant's. The reply holds only new text.
             add_generation_prompt: False ends the prompt with the last message.
             literal_special_tokens: Keep a control token that is typed in a message as text. Use it for untrusted input.
+            overflow: "drop_oldest" leaves out the oldest turns of a chat that leaves no room for the reply, and counts
+                their messages in the reply's `dropped_messages`. "error" raises. The default is the constructor's.
             stream: Return an iterator of chunks. Closing or dropping it ends the request.
             stream_options: `{"include_usage": True}` adds a last chunk, with `usage` and no choices.
             stop: Strings that end the answer and are left out of it. The earliest match counts.
@@ -625,6 +637,80 @@ class Llama:
             **kwargs: As for `create_chat_completion`.
         """
         return chat.as_openai_objects(lambda: call_method(self, "create_chat_completion", _call, *args, **kwargs))
+
+    @public_signature()
+    def run_tools(
+        self, messages: _Messages, tools: Sequence[Callable[..., Any]], max_rounds: int = 8, *,
+        _call: Call | None = None, **options: Unpack[ToolLoopKeywords],
+    ) -> list[Any]:  # fmt: skip
+        """Let the model call Python functions until it answers in words. Needs the `agent` extra.
+
+        Arguments are validated before a function runs. Wrong ones, and a function's exception, go back to the model as
+        the result. A result that is no string is written as JSON.
+
+        Args:
+            messages: The conversation so far. It is not changed.
+            tools: The functions. They run one after another, on the calling thread.
+            max_rounds: The most replies, the answer included.
+            **options: Those of `create_chat_completion`. `tool_choice` holds for the first reply.
+
+        Returns:
+            The whole conversation: `messages`, each call and its result, and the answer last.
+
+        Raises:
+            RoundLimitError: The last reply still called a tool. This and our other errors have the `messages` so far.
+            IncompleteReplyError: `max_tokens` or the end of the context cut a call.
+        """
+        from ._agent.loop import ToolLoop
+
+        call = begin(self, _call)
+        loop = ToolLoop(messages, tools, max_rounds, options, call)
+        return loop.run(partial(call_method, self, "create_chat_completion", call))
+
+    @public_signature()
+    def parse(
+        self, messages: _Messages, answer_type: type[_Answer], *, _call: Call | None = None,
+        **options: Unpack[ParseKeywords],
+    ) -> _Answer:  # fmt: skip
+        """Answer a conversation with an object. Needs the `agent` extra.
+
+        Args:
+            messages: The conversation. The model does not see the type, so say what you want.
+            answer_type: A Pydantic model, a dataclass, a `TypedDict`, a list of those, or whatever else Pydantic's
+                `TypeAdapter` has a JSON schema for.
+            **options: Those of `create_chat_completion`.
+
+        Raises:
+            IncompleteReplyError: `max_tokens` or the end of the context cut the answer.
+            pydantic.ValidationError: One of the type's own validators refuses the answer.
+        """
+        from ._agent.answers import TypedAnswer
+
+        typed = TypedAnswer(answer_type, options)
+        answer: _Answer = typed.read(
+            call_method(self, "create_chat_completion", _call, messages=messages, **typed.options)
+        )
+        return answer
+
+    @public_signature()
+    def render_chat(self, messages: _Messages, *, _call: Call | None = None, **options: Unpack[ChatKeywords]) -> str:
+        """The prompt that `create_chat_completion` would evaluate, with `<__media__>` for each picture or sound.
+
+        Args:
+            messages: The conversation. It need not fit the context.
+            **options: Those of `create_chat_completion`.
+        """
+        return chat.preview(self, {**options, "messages": messages}, _call, bounded=False).text
+
+    @public_signature()
+    def count_tokens(self, messages: _Messages, *, _call: Call | None = None, **options: Unpack[ChatKeywords]) -> int:
+        """The `prompt_tokens` that `create_chat_completion` would report, tools and media included.
+
+        Args:
+            messages: The conversation. It need not fit the context, and is not evaluated.
+            **options: Those of `create_chat_completion`.
+        """
+        return chat.preview(self, {**options, "messages": messages}, _call, bounded=False).n_tokens
 
     @public_signature()
     def create_completions(

@@ -295,6 +295,7 @@ class CreateChatCompletionResponse(TypedDict):
     model: str
     choices: list[ChatCompletionResponseChoice]
     usage: CompletionUsage
+    dropped_messages: NotRequired[int]
 
 
 # Chat streams
@@ -338,6 +339,7 @@ class CreateChatCompletionStreamResponse(TypedDict):
     model: str
     choices: list[ChatCompletionStreamResponseChoice]
     usage: NotRequired[CompletionUsage]
+    dropped_messages: NotRequired[int]
 
 
 # Older names

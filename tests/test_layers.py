@@ -18,6 +18,7 @@ LAYERS = [
     {"_async", "llama_embedding"},
     {"llama", "llama_chat_format", "llama_multimodal"},
     {"_compat"},
+    {"_agent"},
     {"llama_tokenizer"} | PUBLIC_RAW,
     ADAPTERS,
     {"_wire"},

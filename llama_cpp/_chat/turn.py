@@ -24,6 +24,7 @@ class Turn:
     release: Callable[[], None] = lambda: None  # frees what `parse` holds
     criteria: list[Any] = field(default_factory=list)  # stopping criteria besides the caller's
     word_stops: WordStops | None = None
+    dropped_messages: int | None = None  # None unless the request allows that
 
 
 Planner = Callable[[Model, ChatRequest], Turn]

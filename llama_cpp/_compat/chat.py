@@ -1,13 +1,14 @@
 """A chat on a `Llama`: which handler answers it."""
 
+import sys
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._call import Call
 from .._chat.templates.formats import guess_chat_format_from_gguf_metadata
-from .._core.chat import Preview, preview_turn
 from .._core.events import Done, Events, Start, Usage
+from .._core.overflow import drops_oldest
 from .._errors import ArgumentTypeError, CancelledError, InvalidArgumentError, LlamaError
 from .._native.log import warn_of_loss
 from .._native.preflight import ProjectorNeeds
@@ -39,6 +40,7 @@ def projector_needs(options: Mapping[str, Any], handler: object) -> ProjectorNee
 
 def set_up(llama: Host, options: Mapping[str, Any]) -> None:
     """Give the model a handler for each of its templates, and choose the one that answers."""
+    drops_oldest(options["overflow"])
     model, override = llama._backend.model, options["chat_template"]
     if not isinstance(override, (str, type(None))):
         raise ArgumentTypeError(f"chat_template must be Jinja text, not {type(override).__name__}.")
@@ -95,13 +97,24 @@ def reply_events(llama: Host, options: Mapping[str, Any], call: Call) -> Events:
     return chat_events([result] if isinstance(result, dict) else result)
 
 
-def preview(llama: Host, options: Mapping[str, Any], call: Call | None) -> Preview:
-    """The prompt of `create_chat_completion(**options)`, and its length with tools and media. Nothing is evaluated."""
+class Preview(NamedTuple):
+    text: str
+    n_tokens: int
+
+
+def preview(llama: Host, options: Mapping[str, Any], call: Call | None, *, bounded: bool = True) -> Preview:
+    """The prompt of `create_chat_completion(**options)`, and its length with tools and media. Nothing is evaluated.
+
+    It need not fit, but if `bounded`, one of more than twice the context may be refused.
+    """
     if not _is_ours(handler := handler_of(llama)):
         raise InvalidArgumentError("This model's chat handler makes its own prompts, which cannot be seen or counted.")
     keywords = _for_handler(llama, as_keywords(FurtherChat, {**_DEFAULTS, **options}))
-    found: Preview = handler._prepare(preview_turn, llama, keywords, begin(llama, call))
-    return found
+    room = 2 * llama._backend.capacity if bounded else sys.maxsize
+    turn, prompt = handler._prepare(llama, keywords, begin(llama, call), room)
+    turn.release()
+    prompt.close()
+    return Preview(turn.prompt, len(prompt.ids))
 
 
 def _is_ours(handler: Any) -> bool:
@@ -114,6 +127,12 @@ def _for_handler(llama: Host, given: Mapping[str, Any]) -> dict[str, Any]:
         raise ArgumentTypeError("chat_template_kwargs must be a dict of template variables.")
     if variables := {**(llama._options["chat_template_kwargs"] or {}), **of_call}:
         keywords["chat_template_kwargs"] = variables
+    if drops_oldest(keywords.pop("overflow", llama._options["overflow"])):
+        keywords["overflow"] = "drop_oldest"
+    if isinstance(tools := keywords.get("tools"), (list, tuple)) and any(map(callable, tools)):
+        from .._agent.functions import FunctionTool
+
+        keywords["tools"] = [FunctionTool(tool).definition if callable(tool) else tool for tool in tools]
     if isinstance(keywords["stop"], tuple):
         keywords["stop"] = list(keywords["stop"])  # handlers add their own with `+`
     return keywords

@@ -19,7 +19,9 @@ from .._chat.tools import chatml, functionary
 from .._chat.turn import Planner, Turn
 from .._core.chat import Conversation, prepare_turn
 from .._core.events import Events
+from .._core.overflow import drops_oldest, prepare_newest
 from .._core.reply import read_reply
+from .._engine.prompt import Prompt
 from .._errors import InvalidArgumentError
 from .._wire import openai
 from .completion import completion_events, through_create_completion
@@ -28,7 +30,6 @@ from .host import Host, begin, tokenizer_of
 from .keywords import wants_usage
 
 Reply = types.CreateChatCompletionResponse | Iterator[types.CreateChatCompletionStreamResponse]
-_Made = TypeVar("_Made")
 
 
 class LlamaChatCompletionHandler(Protocol):
@@ -132,7 +133,7 @@ class Handler(ABC):
 
     def _reply_events(self, llama: Host, keywords: Mapping[str, Any], call: Call) -> Events:
         """The prompt is made at once, media and all. The model runs when the events are read."""
-        turn, prompt = self._prepare(prepare_turn, llama, keywords, call)
+        turn, prompt = self._prepare(llama, keywords, call)
         with ExitStack() as on_failure:
             on_failure.callback(turn.release)
             on_failure.callback(prompt.close)
@@ -141,16 +142,20 @@ class Handler(ABC):
             on_failure.pop_all()
         return events
 
-    def _prepare(self, make: Callable[..., _Made], llama: Host, keywords: Mapping[str, Any], call: Call) -> _Made:
-        """`make` is `prepare_turn` or `preview_turn`."""
+    def _prepare(
+        self, llama: Host, keywords: Mapping[str, Any], call: Call, room: int | None = None
+    ) -> tuple[Turn, Prompt]:
+        def prepare(messages: Any) -> tuple[Turn, Prompt]:
+            options = {name: value for name, value in keywords.items() if name not in ("messages", "overflow")}
+            conversation = self._read_conversation(llama, messages, options)
+            return prepare_turn(llama._backend, tokenizer_of(llama), conversation, call, room)
 
-        def prepare() -> _Made:
-            options = {name: value for name, value in keywords.items() if name != "messages"}
-            conversation = self._read_conversation(llama, keywords["messages"], options)
-            return make(llama._backend, tokenizer_of(llama), conversation, call)
-
-        made: _Made = Detour(call).run(prepare) if self._has_hooks() else prepare()
-        return made
+        if drops_oldest(keywords.get("overflow")):
+            work = partial(prepare_newest, llama._backend, keywords, prepare, call)
+        else:
+            work = partial(prepare, keywords["messages"])
+        prepared: tuple[Turn, Prompt] = Detour(call).run(work) if self._has_hooks() else work()
+        return prepared
 
     @abstractmethod
     def _read_conversation(self, llama: Host, messages: Any, keywords: dict[str, Any]) -> Conversation: ...

@@ -13,6 +13,8 @@ from ..llama_grammar import LlamaGrammar
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 Processors = LogitsProcessor | Sequence[LogitsProcessor] | None
+Overflow = Literal["error", "drop_oldest"]
+Tools = Sequence[types.ChatCompletionTool | Callable[..., Any]]
 Criteria = StoppingCriteria | Sequence[StoppingCriteria] | None
 
 
@@ -34,6 +36,7 @@ class FurtherChat(Further, total=False):
     assistant_prefill: bool | None
     add_generation_prompt: bool | None
     literal_special_tokens: bool | None
+    overflow: Overflow | None
 
 
 class _Common(Further, total=False):
@@ -67,14 +70,20 @@ class CompletionKeywords(_Common, total=False):
     stopping_criteria: Criteria
 
 
-class ChatKeywords(_Common, FurtherChat, total=False):
-    functions: Sequence[types.ChatCompletionFunction] | None
-    function_call: types.ChatCompletionRequestFunctionCall | None
-    tools: Sequence[types.ChatCompletionTool] | None
-    tool_choice: types.ChatCompletionToolChoiceOption | None
-    response_format: types.ChatCompletionRequestResponseFormat | type | None
+class ParseKeywords(_Common, FurtherChat, total=False):
     logprobs: bool | None
     top_logprobs: int | None
+
+
+class ToolLoopKeywords(ParseKeywords, total=False):
+    tool_choice: types.ChatCompletionToolChoiceOption | None
+    response_format: types.ChatCompletionRequestResponseFormat | type | None
+
+
+class ChatKeywords(ToolLoopKeywords, total=False):
+    functions: Sequence[types.ChatCompletionFunction] | None
+    function_call: types.ChatCompletionRequestFunctionCall | None
+    tools: Tools | None
 
 
 def public_signature(further: type | None = None) -> Callable[[_Method], _Method]:

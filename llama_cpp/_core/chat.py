@@ -35,21 +35,6 @@ class Conversation(NamedTuple):
     template: str = ""  # the Jinja that `plan` renders, if no code of the program's has a hand in that
 
 
-class Preview(NamedTuple):
-    text: str  # with mtmd's marker in the place of each picture, sound or video
-    n_tokens: int
-
-
-def preview_turn(backend: Backend, tokenizer: Tokenizer, conversation: Conversation, call: Call) -> Preview:
-    """The prompt, which is not evaluated and need not fit. One of more than twice the context may be refused."""
-    turn, prompt = prepare_turn(backend, tokenizer, conversation, call, 2 * backend.capacity)
-    turn.release()
-    prompt.close()
-    media = conversation.media
-    text = media.rewrite(turn.prompt).replace(media.marker, "<__media__>") if media else turn.prompt
-    return Preview(text, len(prompt.ids))
-
-
 def prepare_turn(
     backend: Backend, tokenizer: Tokenizer, conversation: Conversation, call: Call, room: int | None = None
 ) -> tuple[Turn, Prompt]:
@@ -78,6 +63,7 @@ def prepare_turn(
             turn.prompt = b"".join(part.text for part in parts).decode()
         if media := conversation.media:
             with media.decoded_among(parts, room, call) as pieces:
+                turn.prompt = media.rewrite(turn.prompt).replace(media.marker, "<__media__>")  # as mtmd writes it
                 return turn, backend.tokenize(pieces, media.projector)
         ids: list[int] = []
         for index, part in enumerate(parts):
@@ -107,7 +93,8 @@ def _refuse_long_history(
 
     templates = conversation.template, model.chat_templates.get("chat_template.tool_use", "")
     if (least := fewest_tokens(request, templates, count, room)) > room:
-        raise too_long(f"at least {least}", backend.capacity, "Leave out old messages, or raise n_ctx.")
+        advice = 'Leave out old messages, raise n_ctx, or pass overflow="drop_oldest".'
+        raise too_long(f"at least {least}", backend.capacity, advice)._with(n_tokens=least)
 
 
 def _stops_that_cut(model: Model, request: ChatRequest, turn: Turn) -> list[str]:

@@ -87,7 +87,7 @@ def _fitted(backend: Backend, inputs: list[list[int]], truncate: bool) -> list[l
     lengths = [len(tokens) for tokens in inputs if len(tokens) > limit]
     if lengths and not truncate:
         message = f"Requested tokens ({lengths[0]}) exceed batch size of {limit} ({setting})."
-        raise ContextLengthError(message)._with(n_tokens=lengths[0])
+        raise ContextLengthError(message)._with(n_tokens=lengths[0], n_ctx=limit)
     if lengths:
         warn_of_loss(
             "%d of %d inputs were cut to %d tokens (%s).", len(lengths), len(inputs), limit, setting, about=limit

@@ -24,6 +24,7 @@ class Start:
     function_call: bool = False
     # The whole reply is the arguments of the tool that the request named.
     only_arguments: bool = False
+    dropped_messages: int | None = None  # under overflow="drop_oldest"
     usage: Usage | None = None  # of the prompt
 
 

@@ -20,7 +20,12 @@ def read_reply(turn: Turn, completion: Events) -> Events:
                 match event:
                     case Start():
                         only_arguments = bool(turn.forced and not reader)
-                        yield replace(event, function_call=turn.legacy or only_arguments, only_arguments=only_arguments)
+                        yield replace(
+                            event,
+                            function_call=turn.legacy or only_arguments,
+                            only_arguments=only_arguments,
+                            dropped_messages=turn.dropped_messages,
+                        )
                     case Text() if reader:
                         yield from reader.read(event)
                     case Done() if reader:

@@ -113,7 +113,7 @@ def chat_events(responses: Iterable[Json]) -> Events:
     with closing_if_possible(responses):
         for number, response in enumerate(responses):
             if number == 0:
-                yield Start(response["model"])
+                yield Start(response["model"], dropped_messages=response.get("dropped_messages"))
             for choice in response["choices"][:1]:
                 said, reason = choice.get("delta") or choice.get("message") or {}, choice.get("finish_reason") or reason
                 yield Reasoning(said.get("reasoning_content") or "")
@@ -152,7 +152,12 @@ def _gather(events: Events) -> tuple[Start, list[Any], _Entries, Done]:
 
 def _head(start: Start, kind: str) -> Json:
     prefix = "" if kind == "text_completion" else "chat"
-    return {"id": prefix + start.id, "object": kind, "created": start.created, "model": start.model}
+    return {"id": prefix + start.id, "object": kind, "created": start.created, "model": start.model} | dropped(start)
+
+
+def dropped(start: Start) -> Json:
+    """A field of our own, in every format."""
+    return {} if start.dropped_messages is None else {"dropped_messages": start.dropped_messages}
 
 
 def _usage(done: Done) -> Json:

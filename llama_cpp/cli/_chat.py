@@ -51,10 +51,14 @@ class _Conversation:
     def say(self, text: str) -> None:
         """Print the reply as it comes. A turn that fails or is interrupted is forgotten, with its pictures."""
         question, self.pictures = _model.user_message(text, self.pictures), []
-        pieces, ending = [], None
-        chunks = _model.ask(self._llm, [*self.messages, question], self._arguments, stream=True)
+        pieces: list[str] = []
+        ending = None
+        chunks = _model.ask(self._llm, [*self.messages, question], self._arguments, stream=True, overflow="drop_oldest")
         try:
             for chunk in chunks:
+                if not pieces and (dropped := chunk.get("dropped_messages")):
+                    print(f"[The context is full, so the oldest {dropped} messages are forgotten.]", file=sys.stderr)
+                    del self.messages[:dropped]
                 pieces.append(chunk["choices"][0]["delta"].get("content") or "")
                 ending = chunk["choices"][0]["finish_reason"]
                 print(inert(pieces[-1]), end="", flush=True)

@@ -94,8 +94,8 @@ def user_message(text: str, pictures: list[str]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
-def ask(llm: Llama, messages: list[Any], arguments: Namespace, *, stream: bool, call: Call | None = None) -> Any:
+def ask(llm: Llama, messages: list[Any], arguments: Namespace, call: Call | None = None, **options: Any) -> Any:
     system: list[Any] = [{"role": "system", "content": arguments.system}] if arguments.system else []
     chosen = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "seed")}
-    chosen |= {"stream": stream, "literal_special_tokens": True}
+    chosen |= {"literal_special_tokens": True, **options}
     return call_method(llm, "create_chat_completion", call, system + messages, **chosen)
