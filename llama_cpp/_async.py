@@ -16,7 +16,7 @@ from ._compat.detour import call_method
 from ._compat.keywords import ChatKeywords, CompletionKeywords, ParseKeywords, ToolLoopKeywords
 from ._native.context import Floats, Ids
 from ._threads import AsyncStream, Threads
-from .llama import Llama, _Inputs, _Messages, _Prompt
+from .llama import BaseLlamaCache, BaseLlamaTokenizer, Llama, _Inputs, _Messages, _Prompt
 
 __all__ = ["AsyncLlama"]
 
@@ -59,6 +59,13 @@ class AsyncLlama:
     model_path: str
     chat_format: str | None
     chat_handler: Any
+    cache: BaseLlamaCache | None
+    draft_model: Any
+    tokenizer_: BaseLlamaTokenizer
+    verbose: bool
+    n_batch: int
+    n_threads: int
+    n_threads_batch: int
     n_parallel: int
     n_tokens: int
     input_ids: Ids

@@ -21,6 +21,7 @@ class Call:
     def __init__(self, access: MediaAccess | None = None) -> None:
         self.access = access
         self.cancelled = False
+        self.has_hooks = False  # it has run code with which a program replaced ours
         self.on_cancel: set[Callable[[], None]] = set()
 
     def cancel(self) -> None:

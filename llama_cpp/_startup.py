@@ -12,7 +12,7 @@ def _is_the_command() -> bool:
     program = "".join(getattr(sys, "argv", ())[:1])
     if program == "-m":  # until the module's package is imported
         module = sys.orig_argv[-len(sys.argv)]
-        return (module.partition("m")[2] if module.startswith("-") else module) == "llama_cpp"
+        return (module.partition("m")[2] if module.startswith("-") else module) in ("llama_cpp", "llama_cpp.server")
     if os.path.basename(program) not in ("llama-cpp", "llama-cpp.exe"):
         return False
     import traceback

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -26,6 +27,8 @@ class Threads:
     def __init__(self, limit: int) -> None:
         self.loop = asyncio.get_running_loop()
         self.places = asyncio.Semaphore(limit)
+        # New calls come to the places one at a time, so that a stream which resumes need not wait for them all.
+        self.entrance = asyncio.Lock()
         self.workers: set[_Worker] = set()
         self.n_waiting = 0
 
@@ -44,7 +47,8 @@ class _Message(NamedTuple):
 class _Worker:
     """Makes a call and reads the iterator that it returns, a few chunks ahead of the task.
 
-    A stream keeps its thread while it waits for its task, unless another call needs the place.
+    A stream keeps its thread while it waits for its task, unless another call needs the place. A program's hook
+    may hold a lock across its stream, so then the stream keeps its thread and goes on without a place.
     """
 
     def __init__(self, threads: Threads, function: Callable[[], Any], call: Call) -> None:
@@ -56,7 +60,7 @@ class _Worker:
         self._messages: deque[_Message] = deque()
         self._changed = asyncio.Event()
         self._wakeups: SimpleQueue[None] = SimpleQueue()
-        self._has_thread = self._dropped = False
+        self._has_thread = self._dropped = self._left_place = False
 
     async def receive(self) -> _Message:
         try:
@@ -87,7 +91,7 @@ class _Worker:
         self.drop()
         while self._has_thread:
             await self._change()
-        self._close()
+        self._context.run(self._close)
         self._messages.clear()
 
     async def _change(self) -> None:
@@ -98,14 +102,15 @@ class _Worker:
         threads = self._threads
         try:
             threads.n_waiting += 1
-            for worker in threads.workers if threads.places.locked() else ():
-                worker.wake()
-            await threads.places.acquire()
+            async with threads.entrance if self._function else nullcontext():
+                for worker in threads.workers if threads.places.locked() else ():
+                    worker.wake()
+                await threads.places.acquire()
         finally:
             threads.n_waiting -= 1
         try:
             if not (self._has_thread or self._dropped):  # two tasks may be reading one stream
-                start(threading.Thread(target=self._context.copy().run, args=(self._run,), daemon=True))
+                start(threading.Thread(target=self._run, daemon=True))
                 self._has_thread = True
                 threads.workers.add(self)
                 return
@@ -119,13 +124,17 @@ class _Worker:
             self._messages.append(message)
         if leaves:
             self._has_thread = False
-            self._threads.workers.discard(self)
-            self._threads.places.release()
+            self._free_place()
         self._changed.set()
+
+    def _free_place(self) -> None:
+        if self in self._threads.workers:
+            self._threads.workers.remove(self)
+            self._threads.places.release()
 
     def _run(self) -> None:
         try:
-            self._send(self._work(), leaves=True)
+            self._send(self._context.run(self._work), leaves=True)
         except BaseException as error:
             self._function = self._chunks = None
             self._send(_Message("error", error), leaves=True)
@@ -144,10 +153,13 @@ class _Worker:
                     break
                 self._n_read += 1
                 self._send(_Message("chunk", chunk))
-            elif self._threads.n_waiting and self._threads.places.locked():
-                return None
-            else:
+            elif self._left_place or not (self._threads.n_waiting and self._threads.places.locked()):
                 self._wakeups.get()
+            elif self._call.has_hooks:
+                self._left_place = True
+                self._threads.loop.call_soon_threadsafe(self._free_place)
+            else:
+                return None
         self._close()
         return _Message("end")
 

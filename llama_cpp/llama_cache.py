@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 from abc import ABC, abstractmethod
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -42,24 +42,37 @@ class _Index:
     def __init__(self, sizes: Iterable[tuple[_Key, int]] = ()) -> None:
         self.sizes = OrderedDict(sizes)
         self.total = sum(self.sizes.values())
-        self._sorted = sorted(self.sizes)
+        by_key = sorted((key, time) for time, key in enumerate(self.sizes))
+        self._sorted, self._last_used = [key for key, _ in by_key], [time for _, time in by_key]
+        self._clock = len(by_key)
 
     def add(self, key: _Key, size: int) -> None:
         self.discard(key)
-        insort(self._sorted, key)
+        self._sorted.insert(place := bisect_left(self._sorted, key), key)
+        self._last_used.insert(place, self._clock)
         self.sizes[key] = size
         self.total += size
+        self._clock += 1
+
+    def use(self, key: _Key) -> None:
+        if key in self.sizes:
+            self.add(key, self.sizes[key])
 
     def discard(self, key: _Key) -> None:
         if key in self.sizes:
             self.total -= self.sizes.pop(key)
-            del self._sorted[bisect_left(self._sorted, key)]
+            place = bisect_left(self._sorted, key)
+            del self._sorted[place], self._last_used[place]
 
     def closest(self, wanted: _Key) -> _Key | None:
-        """In sorted order, no key shares a longer prefix with `wanted` than its two neighbours do."""
+        """Of the keys that share the most with `wanted`, the least recently used, as in llama-cpp-python."""
+        # In sorted order none shares more than its two neighbours, and those that share as much stand together.
         place = bisect_left(self._sorted, wanted)
-        near = [key for key in self._sorted[max(place - 1, 0) : place + 1] if key and key[:1] == wanted[:1]]
-        return max(reversed(near), key=lambda key: common_prefix(np.array(key), np.array(wanted)), default=None)
+        near = self._sorted[max(place - 1, 0) : place + 1]
+        if not (shared := wanted[: max((common_prefix(np.array(key), np.array(wanted)) for key in near), default=0)]):
+            return None
+        first, end = (bisect_left(self._sorted, key) for key in (shared, (*shared[:-1], shared[-1] + 1)))
+        return self._sorted[self._last_used.index(min(self._last_used[first:end]), first)]
 
 
 class _Entries(OrderedDict[_Key, LlamaState]):
@@ -147,6 +160,7 @@ class LlamaRAMCache(BaseLlamaCache):
             if found is None:
                 raise KeyError("Key not found")
             self.cache_state.move_to_end(found)
+            self._index().use(found)
             return self.cache_state[found]
 
     def __contains__(self, key: Sequence[int]) -> bool:
@@ -205,7 +219,7 @@ class LlamaDiskCache(BaseLlamaCache):
                     index.discard(found)
                 if (closest := index.closest(wanted)) is None:
                     raise KeyError("Key not found")
-                index.sizes.move_to_end(closest)
+                index.use(closest)
                 _touch(path := self._path(closest))
             if state := self._load(path):
                 return state

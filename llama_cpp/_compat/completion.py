@@ -1,9 +1,8 @@
 """A text completion on a `Llama`: its chain of seeds, its cache, and the methods that a program may have replaced."""
 
-import weakref
 from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from .._call import Call
@@ -19,7 +18,7 @@ from .._engine.sequence import common_prefix
 from .._errors import CancelledError, StateError
 from .._native.log import logger
 from .._wire import openai
-from .detour import Detour, call_method, is_replaced
+from .detour import Detour, Handover, call_method, handovers, is_replaced
 from .host import Host, drafter_of, tokenizer_of
 from .keywords import wants_usage
 from .stateful import last_logits
@@ -30,22 +29,9 @@ _PASSED_TO_GENERATE = (
 )
 
 
-@dataclass
-class _Handover:
-    """What a chat keeps from a replaced `create_completion`, which takes and gives only what is public."""
-
-    prompt: Prompt
-    visible_tokens: frozenset[int]
-    tokens: list[int] = field(default_factory=list)  # of the text that the chat has yet to see
-
-
-# By the identity of the prompt's list of ids, which holds on whatever thread the replacement passes it on.
-_handovers: "weakref.WeakValueDictionary[int, _Handover]" = weakref.WeakValueDictionary()
-
-
 def answer(llama: Host, keywords: Mapping[str, Any], call: Call) -> Any:
     """One choice of `create_completion`: the response, or its chunks."""
-    if handover := _handovers.get(id(keywords["prompt"])):
+    if handover := handovers.get(id(keywords["prompt"])):
         events = _noting_tokens(
             completion_events(llama, handover.prompt, keywords, call, handover.visible_tokens), handover
         )
@@ -104,7 +90,7 @@ def through_create_completion(
     llama: Host, prompt: Prompt, keywords: Mapping[str, Any], call: Call, visible_tokens: frozenset[int]
 ) -> Events:
     """`completion_events` for a chat, by way of a program's own `create_completion`."""
-    _handovers[id(prompt.ids)] = handover = _Handover(prompt, visible_tokens)
+    handovers[id(prompt.ids)] = handover = Handover(prompt, visible_tokens)
     result = call_method(llama, "create_completion", call, prompt=prompt.ids, **keywords)
 
     def events() -> Events:
@@ -117,7 +103,7 @@ def through_create_completion(
     return events()
 
 
-def _noting_tokens(events: Events, handover: _Handover) -> Events:
+def _noting_tokens(events: Events, handover: Handover) -> Events:
     with closing(events):
         for event in events:
             handover.tokens += event.tokens if isinstance(event, Text) else ()

@@ -5,13 +5,14 @@ import weakref
 from collections.abc import Callable, Generator
 from contextlib import closing
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType, MethodType
 from typing import Any
 
 from .._call import Call, MediaAccess
 from .._core.backend import Generation
 from .._core.local import LocalBackend
+from .._engine.prompt import Prompt
 from .._engine.request import Report
 
 _PACKAGE = __name__.partition(".")[0]
@@ -28,6 +29,7 @@ class Detour:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = current.get()
         try:
+            self.call.has_hooks = True
             if self.call.access:
                 _restricted.add(self.call)
             current.set(self)
@@ -51,6 +53,17 @@ class Detour:
                 sent = yield item
 
 
+@dataclass
+class Handover:
+    """What a chat keeps from a replaced `create_completion`, which takes and gives only what is public."""
+
+    prompt: Prompt
+    visible_tokens: frozenset[int]
+    tokens: list[int] = field(default_factory=list)  # of the text that the chat has yet to see
+
+
+# By the identity of the prompt's list of ids, which holds on whatever thread the replacement passes it on.
+handovers: "weakref.WeakValueDictionary[int, Handover]" = weakref.WeakValueDictionary()
 current: ContextVar[Detour | None] = ContextVar("detour", default=None)
 _restricted: "weakref.WeakSet[Call]" = weakref.WeakSet()
 

@@ -164,10 +164,8 @@ class Handler(ABC):
     def _has_hooks(self) -> bool:
         """Whether a program's own code helps to make the prompt."""
 
-    def _stock_template(self, render: ChatFormatter | None) -> str:
-        if not isinstance(render, TemplateFormatter) or render._renders_its_own_way or self._has_hooks():
-            return ""
-        return render.template
+    def _is_jinja(self, render: ChatFormatter | None) -> bool:
+        return isinstance(render, TemplateFormatter) and not render._renders_its_own_way and not self._has_hooks()
 
 
 def as_reply(events: Events, keywords: Mapping[str, Any]) -> Any:
@@ -182,7 +180,7 @@ class _TextHandler(Handler):
         plan: Planner = self._plan
         if self._plan is functionary.plan_v1_or_v2:
             plan = partial(self._plan, getattr(llama.tokenizer_, "hf_tokenizer", None))
-        return Conversation(messages, keywords, plan, template=self._stock_template(self._formatter))
+        return Conversation(messages, keywords, plan, is_jinja=self._is_jinja(self._formatter))
 
     def _has_hooks(self) -> bool:
         return is_replaced(self._formatter, "__call__")

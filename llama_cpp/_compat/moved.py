@@ -7,7 +7,7 @@ from types import ModuleType
 _PACKAGE = __name__.partition(".")[0]
 _HOMES = {
     "_chat.formats": "_chat.templates.formats",
-    **dict.fromkeys(("_chat.formatter", "_chat.handler"), "llama_chat_format"),
+    **dict.fromkeys(("_chat.formatter", "_chat.handler", "_chat.hugging_face"), "llama_chat_format"),
     **dict.fromkeys(
         ("_chat.multimodal.gguf", "_chat.multimodal.llava", "_chat.multimodal.presets"), "llama_multimodal"
     ),

@@ -67,6 +67,8 @@ def generate(
     """Called by a program's own `generate`, it goes on with the completion that this one serves."""
     backend, sequence, outer = llama._backend, llama._backend.engine.sequence, detour.current.get()
     prompt = Prompt(token_ids(tokens if reset else [*sequence.ids[: sequence.n].tolist(), *tokens]))
+    if reset and (handover := detour.handovers.get(id(tokens))):
+        prompt = handover.prompt
     if outer and outer.generation and outer.backend is backend and not outer.report:
         generation = replace(outer.generation, sampling=replace(outer.generation.sampling, **given))
         prompt = generation.prompt if generation.prompt.ids == prompt.ids else prompt

@@ -32,7 +32,7 @@ class Conversation(NamedTuple):
     keywords: Mapping[str, Any]  # those that mean nothing here are variables of the template
     plan: Planner
     media: "Media | None" = None
-    template: str = ""  # the Jinja that `plan` renders, if no code of the program's has a hand in that
+    is_jinja: bool = False  # `plan` renders a template, and no code of the program's has a hand in that
 
 
 def prepare_turn(
@@ -48,7 +48,7 @@ def prepare_turn(
     if masks:
         kept = len(request.messages) - request.prefill
         request = replace(request, messages=[*map(masks.hide, request.messages[:kept]), *request.messages[kept:]])
-    if conversation.template:
+    if conversation.is_jinja:
         _refuse_long_history(backend, tokenizer, conversation, request, masks, call, room)
     turn = conversation.plan(model, request)
     try:
@@ -91,8 +91,7 @@ def _refuse_long_history(
         reader = model if media or masks else tokenizer
         return sum(len(reader.tokenize(part.text, False, part.special)) for part in parts)
 
-    templates = conversation.template, model.chat_templates.get("chat_template.tool_use", "")
-    if (least := fewest_tokens(request, templates, count, room)) > room:
+    if (least := fewest_tokens(request, count, room)) > room:
         advice = 'Leave out old messages, raise n_ctx, or pass overflow="drop_oldest".'
         raise too_long(f"at least {least}", backend.capacity, advice)._with(n_tokens=least)
 

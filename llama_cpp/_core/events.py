@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Usage(NamedTuple):
@@ -67,6 +67,7 @@ class Done(NamedTuple):
     usage: Usage | None  # None if a program's own hook made the reply, and gave none
     stop: str | None = None  # the stop string that ended it
     seconds: float = 0.0
+    hook_usage: dict[str, Any] | None = None  # as such a hook gave it, perhaps with keys of its own
 
 
 Event = Start | Text | Reasoning | ToolCall | Logprobs | Done

@@ -32,7 +32,7 @@ def read_reply(turn: Turn, completion: Events) -> Events:
                         yield from reader.read(None)
                         stop = event.stop or (turn.word_stops.matched if turn.word_stops else None)
                         yield _ending(
-                            Done(event.reason, event.usage, stop, event.seconds),
+                            Done(event.reason, event.usage, stop, *event[3:]),
                             reader.sent.calls[-1].arguments if reader.sent.calls else "",
                         )
                     case Text() if turn.forced:

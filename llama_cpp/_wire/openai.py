@@ -44,7 +44,8 @@ def completion_chunks(events: Events, include_usage: bool) -> Chunks:
 
 def completion_events(responses: Iterable[Json]) -> Events:
     """The other way: from the chunks, or the one response, that a program's own code has made."""
-    reason = usage = None
+    reason = response = None
+    counted: Json = {}
     with closing_if_possible(responses):
         for number, response in enumerate(responses):
             if number == 0:
@@ -55,8 +56,9 @@ def completion_events(responses: Iterable[Json]) -> Events:
                 reason = choice["finish_reason"]
                 if choice["text"] or not reason:
                     yield Text(choice["text"])
-            usage = read_usage(response) or usage
-    yield Done(reason or "stop", usage)
+            counted = response if response.get("usage") else counted
+    if response is not None:
+        yield Done(reason or "stop", read_usage(counted), hook_usage=counted.get("usage"))
 
 
 def chat_response(events: Events) -> Json:
@@ -161,8 +163,8 @@ def dropped(start: Start) -> Json:
 
 
 def _usage(done: Done) -> Json:
-    if not done.usage:
-        return {}
+    if done.hook_usage or not done.usage:
+        return {"usage": done.hook_usage} if done.hook_usage else {}
     n_prompt, n_generated, n_cached = done.usage
     counts = {"prompt_tokens": n_prompt, "completion_tokens": n_generated, "total_tokens": n_prompt + n_generated}
     return {"usage": {**counts, "prompt_tokens_details": {"cached_tokens": n_cached}}}

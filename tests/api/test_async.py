@@ -1,9 +1,10 @@
 import asyncio
+import contextvars
 import threading
 
 import pytest
 
-from llama_cpp import AsyncLlama, ClosedError, ContextLengthError, ModelLoadError, live_handles
+from llama_cpp import AsyncLlama, ClosedError, ContextLengthError, Llama, ModelLoadError, live_handles
 from tests.support import models
 from tests.support.llamas import batch_sizes, letters, load, say, text_of
 
@@ -133,5 +134,40 @@ def test_one_task_reads_more_streams_in_turn_than_there_are_threads():
         await streams[0].aclose()
         streams.clear()
         await until(lambda: not live_handles()["sampler"])
+
+    run(scenario, n_parallel=2)
+
+
+def test_a_hook_may_hold_a_lock_and_a_context_variable_across_its_stream():
+    lock, span = threading.RLock(), contextvars.ContextVar("span")
+
+    async def scenario(llm):
+        def hook(**keywords):
+            token = span.set("open")
+            with lock:
+                yield from Llama.create_completion(llm.llama, **keywords)
+            span.reset(token)
+
+        async def read():
+            stream = await llm("abc", max_tokens=40, temperature=0, stream=True)
+            return "".join([await asyncio.sleep(0.002, text_of(chunk)) async for chunk in stream])
+
+        llm.llama.create_completion = hook
+        texts = await asyncio.wait_for(asyncio.gather(*(read() for _ in range(8))), 60)
+        del llm.llama.create_completion
+        assert set(texts) == {say(load(), "abc", 40)}
+
+    run(scenario)
+
+
+def test_a_stream_that_has_begun_does_not_wait_for_every_queued_call():
+    async def scenario(llm):
+        stream = await llm("abc", max_tokens=40, temperature=0, stream=True)
+        await anext(stream)
+        tasks = [asyncio.create_task(llm(f"p{number}", max_tokens=30)) for number in range(200)]
+        await asyncio.wait(tasks[:12])  # the stream has lost its place by now
+        assert len([chunk async for chunk in stream]) > 20
+        assert sum(task.done() for task in tasks) < 150
+        await asyncio.gather(*tasks)
 
     run(scenario, n_parallel=2)

@@ -37,8 +37,12 @@ def tool_turns(turns):
 
 @pytest.mark.parametrize(
     ("template", "messages", "options"),
-    [(GEMMA, small_talk(1000), {}), (GPT_OSS, tool_turns(1000), {"tools": TOOLS})],
-    ids=["gemma", "gpt-oss"],
+    [
+        (GEMMA, small_talk(1000), {}),
+        (GEMMA, [{"role": "user", "content": "Hello."}] * 2000, {}),
+        *((name, tool_turns(1000), {"tools": TOOLS}) for name in (GPT_OSS, "Reka-Edge", "muse-spark")),
+    ],
+    ids=["gemma", "one role", "gpt-oss", "reka", "muse"],
 )
 def test_a_history_that_cannot_fit_is_refused_by_a_bound(template, messages, options):
     with load(template=template, n_ctx=8192) as llm:
@@ -68,6 +72,18 @@ def test_no_template_s_history_is_refused_while_it_just_fits(messages, options):
             assert prompt_length(llm, messages, options, length) == length
             rendered += 1
     assert rendered > 50
+
+
+def test_what_a_later_message_hides_is_not_counted():
+    def steps(count, thought):
+        step = {"role": "assistant", "content": "ok", "reasoning_content": thought}
+        return [step, {"role": "user", "content": "<tool_response>1</tool_response>"}] * count
+
+    # Qwen 3 shows thoughts only after the last real question.
+    question = {"role": "user", "content": "Go on."}
+    messages = [question, *steps(70, "think " * 70), {"role": "assistant", "content": "done"}, question, *steps(9, "a")]
+    with load(template="Qwen-Qwen3-0.6B", n_ctx=12288) as llm:
+        assert llm.create_chat_completion(messages, max_tokens=1)["usage"]["prompt_tokens"] < 5000
 
 
 @pytest.mark.parametrize(

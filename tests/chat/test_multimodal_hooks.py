@@ -12,7 +12,7 @@ from llama_cpp import llama_chat_format, llama_multimodal, mtmd_cpp
 from llama_cpp._errors import MediaError
 from llama_cpp.llama_multimodal import GenericMTMDChatHandler, Llava15ChatHandler, MTMDChatHandler
 from tests.hub.conftest import cache, hub  # noqa: F401
-from tests.media.chatting import chat, load, media_ids, prompt_ids, prompt_text
+from tests.media.chatting import answer, chat, load, media_ids, prompt_ids, prompt_text
 from tests.media.samples import data_uri, encoded, noise, part, tone, user, wav
 from tests.support import models
 
@@ -188,3 +188,19 @@ def test_the_generic_handler_takes_its_template_first():
         assert prompt_text(llm, user("hi")) == "<s>own"
     with serving(GenericMTMDChatHandler, chat_template_name="absent") as llm, pytest.raises(ValueError, match="absent"):
         chat(llm, user("hi"))
+
+
+def test_a_replaced_completion_may_generate_from_the_prompt_and_reply_in_its_own_way():
+    def own(prompt, stream, **_):
+        text = llm.detokenize([next(llm.generate(prompt, temp=0))]).decode()
+        usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2, "cost": 0.5}
+        response = {"id": "x", "created": 1, "model": "m", "choices": [{"text": text, "finish_reason": "stop"}]}
+        return iter([]) if stream else response | {"usage": usage}
+
+    messages = user(part(noise()))
+    with load() as llm:
+        expected = answer(llm, messages, max_tokens=1)
+        llm.create_completion = own
+        response = chat(llm, messages)
+        assert (response["choices"][0]["message"]["content"], response["usage"]["cost"]) == (expected, 0.5)
+        assert list(chat(llm, messages, stream=True)) == []

@@ -156,6 +156,12 @@ def test_ctrl_c_during_the_imports_is_silent(command, module, tmp_path):
     assert (result.returncode, result.stdout, result.stderr) == (-signal.SIGINT, "", "")
 
 
+@pytest.mark.skipif(os.name != "posix", reason="ends by a signal")
+def test_so_is_it_for_the_server_s_module(tmp_path):
+    result = interrupted_at_import_of("fastapi", [sys.executable, "-m", "llama_cpp.server"], tmp_path)
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
+
+
 @pytest.mark.parametrize("how", [["-c", "import llama_cpp.cli"], ["llama-cpp"], ["-m", "program"]])
 def test_other_programs_keep_their_keyboard_interrupt(how, tmp_path):
     (tmp_path / "program").mkdir()

@@ -47,6 +47,14 @@ def test_the_least_recently_used_goes_first(make):
     assert 30_000 < cache.cache_size <= 40_000
 
 
+def test_of_equal_matches_the_least_recently_used_is_taken(make):
+    cache = make(10**6)
+    for last in (9, 1, 4, 6):
+        cache[[7, 7, last]] = state(last)
+    cache[[7, 8]] = state(0)
+    assert [cache[[7, 7, 5]].seed for _ in range(5)] == [9, 1, 4, 6, 9]
+
+
 def test_threads_share_a_cache(make):
     cache = make(60_000)
 

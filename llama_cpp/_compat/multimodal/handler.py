@@ -240,7 +240,7 @@ class MultimodalHandler(Handler):
         media = Media(
             projector, items, marker, lambda text: self._postprocess_template_text(text, urls, marker), hooks, n_threads
         )
-        return Conversation(conversation, keywords, partial(plan_turn, render), media, self._stock_template(render))
+        return Conversation(conversation, keywords, partial(plan_turn, render), media, self._is_jinja(render))
 
     def _media_of(self, messages: list[Message], marker: str) -> tuple[list[Item], list[str]]:
         """The media, and for each what stands for it in the rendered text."""
