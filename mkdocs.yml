@@ -32,6 +32,7 @@ nav:
   - Moving from llama-cpp-python or the fork: compatibility.md
   - Memory and lifetime: memory.md
   - Images, audio and video: media.md
+  - Agents: agents.md
   - Tools and structured output: tools.md
   - Sampling and grammars: sampling.md
   - Speculation: speculation.md

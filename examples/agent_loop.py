@@ -1,42 +1,42 @@
-"""Let a model call tools until it can answer.
+"""Let a model call Python functions until it can answer. Needs the `agent` extra.
 
 python examples/agent_loop.py MODEL.gguf "What is 17 plus 25?"
 """
 
-import json
-import operator
 import sys
 
-from llama_cpp import ChatCompletionRequestMessage, ChatCompletionTool, ChatCompletionToolChoiceOption, Llama
+from llama_cpp import Llama, RoundLimitError
 
-MOST_CALLS = 3
-FUNCTIONS = {"add": operator.add, "multiply": operator.mul}
-NUMBER = {"type": "integer", "minimum": -999_999, "maximum": 999_999}
-TWO_NUMBERS = {"type": "object", "properties": {"a": NUMBER, "b": NUMBER}, "required": ["a", "b"]}
-TOOLS: list[ChatCompletionTool] = [
-    {"type": "function", "function": {"name": name, "description": f"{name} a and b", "parameters": TWO_NUMBERS}}
-    for name in FUNCTIONS
-]
+
+def add(a: int, b: int) -> int:
+    """Add a and b."""
+    print(f"add({a}, {b}) = {a + b}")
+    return a + b
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiply a and b."""
+    print(f"multiply({a}, {b}) = {a * b}")
+    return a * b
+
 
 model_path, question = sys.argv[1:]
-messages: list[ChatCompletionRequestMessage] = [{"role": "user", "content": question}]
 
 with Llama(model_path, n_ctx=4096, verbose=False) as llm:
-    for turn in range(MOST_CALLS + 1):
-        # A small model would rather guess, so the first turn must call a tool. The last one must answer.
-        tool_choice: ChatCompletionToolChoiceOption = (
-            "required" if turn == 0 else "auto" if turn < MOST_CALLS else "none"
+    try:
+        # A small model would rather guess, so its first reply must be a call.
+        messages = llm.run_tools(
+            [{"role": "user", "content": question}],
+            [add, multiply],
+            max_rounds=3,
+            tool_choice="required",
+            parallel_tool_calls=False,
+            temperature=0,
+            max_tokens=96,
         )
-        choice = llm.create_chat_completion(
-            messages, tools=TOOLS, tool_choice=tool_choice, parallel_tool_calls=False, temperature=0, max_tokens=96
-        )["choices"][0]
-        messages.append(choice["message"])
-        if choice["finish_reason"] != "tool_calls":
-            break
-        for call in choice["message"].get("tool_calls", []):
-            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
-            result = FUNCTIONS[name](arguments["a"], arguments["b"])
-            print(f"{name}({arguments['a']}, {arguments['b']}) = {result}")
-            messages.append({"role": "tool", "tool_call_id": call["id"], "content": str(result)})
+        answer = messages[-1]["content"]
+    except RoundLimitError as error:
+        response = llm.create_chat_completion(error.messages or [], temperature=0, max_tokens=96)
+        answer = response["choices"][0]["message"]["content"]
 
-print("Answer:", messages[-1].get("content"))
+print("Answer:", answer)

@@ -54,3 +54,10 @@ def test_search_rerank(tmp_path):
     lines = run_example("search_rerank", models.minilm(), models.reranker(), documents, "What is Berlin's population?")
     assert len(lines) == 3
     assert lines[0].split("\t")[1] == wanted
+
+
+def test_retrieval(tmp_path):
+    others = [f"Recipe {number} needs flour and eggs." for number in range(30)]
+    (documents := tmp_path / "documents.txt").write_text("\n".join([*others, "The password of the shed is Walrus."]))
+    paths = models.minilm(), models.reranker(), models.smollm()
+    assert "Walrus" in " ".join(run_example("retrieval", *paths, documents, "What is the shed's password?"))

@@ -12,7 +12,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from .._call import Call
 from .._chat.messages import as_list
 from .._errors import ArgumentTypeError, IncompleteReplyError, LlamaError, RoundLimitError
-from .._native.log import logger
+from .._native.log import warn_of_loss
 from .._native.params import whole_number
 from .answers import only_choice, refuse_options
 from .functions import FunctionTool
@@ -93,7 +93,7 @@ class ToolLoop:
             advice = "A tool call was cut short by max_tokens or the end of the context. Raise max_tokens or n_ctx."
             raise IncompleteReplyError(advice)._with(text=calls[-1]["function"]["arguments"])
         if is_cut:
-            logger.warning("The answer of run_tools was cut short by max_tokens or the end of the context.")
+            warn_of_loss("The answer of run_tools was cut short by max_tokens or the end of the context.")
         self.messages.append(message)
         return calls
 

@@ -59,6 +59,7 @@ def shim() -> ctypes.CDLL:
         )
     library.shim_last_failure.restype = ctypes.c_char_p
     log.attach(library.shim_log_route)
+    library.shim_log_route_main_thread(log.main_thread_callback)
     library.shim_set_main_thread.argtypes, library.shim_set_main_thread.restype = [ctypes.c_uint64], None
     library.shim_set_main_thread(threading.main_thread().ident)
     if hasattr(os, "register_at_fork"):
@@ -89,6 +90,9 @@ class Function:
         finally:
             if postponed_closes:
                 finish_postponed_closes()
+            if log.interruptions and threading.current_thread() is threading.main_thread():
+                del log.interruptions[1:]
+                raise log.interruptions.pop()
 
 
 _take_text = Function("shim_take_text", ctypes.c_void_p, ctypes.c_int64)

@@ -4,7 +4,7 @@ import atexit
 import ctypes
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from .._errors import InvalidArgumentError
@@ -70,6 +70,28 @@ def _on_line(level: int, text: bytes, _user_data: object) -> None:
 
 
 native_callback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_on_line)
+# What signal handlers raised while the main thread was logging for the shim. The shim's call raises it when it returns.
+interruptions: list[BaseException] = []
+
+
+def _main_thread_lines() -> Generator[None, bytes, None]:
+    """ctypes drops what a callback raises, and a signal handler runs before a function reaches its `try`.
+
+    A generator resumes inside its own.
+    """
+    while True:
+        try:
+            while True:
+                line = yield
+                _on_line(int(line[:1]), line[1:], None)
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            interruptions.append(error)
+
+
+next(_lines := _main_thread_lines())
+main_thread_callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_lines.send)
 
 
 def attach(route: Callable[[Any], object]) -> None:

@@ -21,7 +21,7 @@ from .buffers import address_of
 from .context import Context, Floats
 from .files import checked_gguf
 from .handle import Handle
-from .log import logger
+from .log import warn_of_loss
 from .model import Model, load_watched
 from .params import INT32_MAX, whole_number
 from .preflight import ProjectorNeeds, file_identity, preflight_projector
@@ -167,7 +167,7 @@ class Projector:
             # A projector with one size of picture ignores the bounds. Its pictures are refused when they come.
             if preflight_projector(path, *capped).n_ubatch <= n_ubatch:
                 least, most = capped
-                logger.warning(
+                warn_of_loss(
                     "This model reads a picture in one pass, so pictures are scaled down to %d tokens. For all their "
                     "detail, load it with n_batch=%d, n_ubatch=%d and a larger n_ctx than that.",
                     *(most, wanted, wanted),

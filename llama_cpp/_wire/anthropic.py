@@ -11,7 +11,7 @@ from .._core.events import Done, Events, Start, Usage
 from .._errors import InvalidArgumentError
 from .._native.params import whole_number
 from .blocks import Block, Closed, Grew, Opened, in_blocks
-from .openai import Chunks, Json
+from .openai import Chunks, Json, dropped
 from .transcript import (
     Content,
     Transcript,
@@ -181,6 +181,7 @@ def message_chunks(events: Events, request: Json) -> Chunks:
 
 def _head(start: Start) -> Json:
     head = {"id": f"msg_{secrets.token_hex(16)}", "type": "message", "role": "assistant", "model": start.model}
+    head |= dropped(start)
     return {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(start.usage)}
 
 

@@ -12,7 +12,7 @@ from .._chat.messages import as_dict, require_text
 from .._core.events import Done, Events, Start, Usage
 from .._errors import InvalidArgumentError
 from .blocks import Block, Closed, Grew, Opened, in_blocks
-from .openai import Chunks, Json
+from .openai import Chunks, Json, dropped
 from .transcript import (
     Content,
     Transcript,
@@ -60,6 +60,7 @@ def chat_keywords(request: Json, earlier: Iterable[Json], items: Iterable[Json])
         "parallel_tool_calls": request["parallel_tool_calls"],
         "response_format": _response_format(request["text"]),
         "max_tokens": request["max_output_tokens"],
+        "overflow": "drop_oldest" if request["truncation"] == "auto" else None,
     }
 
 
@@ -171,7 +172,7 @@ def response_chunks(events: Events, repeated: Json, count_tokens: Callable[[str]
             match step:
                 case Start():
                     head = {"id": f"resp_{key}", "object": "response", "created_at": step.created, "model": step.model}
-                    head |= {"status": "in_progress", "output": [], **repeated}
+                    head |= {"status": "in_progress", "output": [], **repeated, **dropped(step)}
                     head |= dict.fromkeys(("error", "incomplete_details", "completed_at", "usage"))
                     yield chunk("created", response=head)
                     yield chunk("in_progress", response=head)

@@ -21,7 +21,7 @@ from .types import _AgentRequest, _example, _List, _Object
 
 _REPEATED = {
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning"),
-    *("store", "temperature", "text", "tool_choice", "tools", "top_p"),
+    *("store", "temperature", "text", "tool_choice", "tools", "top_p", "truncation"),
 }
 
 
@@ -38,6 +38,8 @@ class ResponseRequest(_AgentRequest):
     """A text, or items: message, reasoning, function_call, function_call_output and item_reference."""
     instructions: str | None = None
     """The system message. It is not taken over from the previous response."""
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """With auto, a conversation that outgrows the context loses its oldest turns."""
     previous_response_id: str | None = None
     """Continue the conversation of this stored response."""
     store: bool = True

@@ -143,6 +143,8 @@ class ModelSettings(_Settings):
     """Jinja text, in place of the model's template."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the template, as a JSON object."""
+    overflow: Literal["error", "drop_oldest"] = "error"
+    """With drop_oldest, a chat that outgrows the context loses its oldest turns. A request may choose otherwise."""
     reasoning_format: Literal["auto", "none"] = "none"
     """With auto, thoughts come as reasoning_content. A request may choose otherwise."""
     hf_tokenizer_config_path: str | None = None

@@ -114,6 +114,7 @@ class _AgentRequest(_Sampling):
     repeat_penalty: float = Field(default=1.0, ge=0)
     chat_template_kwargs: _Variables | None = None
     literal_special_tokens: bool | None = None
+    overflow: Literal["error", "drop_oldest"] | None = None
 
 
 class CreateCompletionRequest(_Generation):
@@ -151,6 +152,8 @@ class CreateChatCompletionRequest(_Generation):
     """Given to the template, as the variable of that name."""
     assistant_prefill: bool | None = None
     add_generation_prompt: bool | None = None
+    overflow: Literal["error", "drop_oldest"] | None = None
+    """With drop_oldest, a chat that outgrows the context loses its oldest turns."""
     literal_special_tokens: bool | None = None
 
 

@@ -157,3 +157,9 @@ def test_ctrl_c_on_a_terminal_stops_only_the_reply():
             assert os.read(terminal.screen, 1)
             terminal.child.send_signal(signal.SIGINT)
             assert "Traceback" not in terminal.read_until("\n> ")
+
+
+def test_a_conversation_goes_on_past_the_context():
+    result = run("chat", models.tiny(), *QUICK, input=f"{'a long question ' * 10}\n" * 12)
+    assert (result.returncode, len(result.stdout.splitlines())) == (0, 12)
+    assert 1 <= result.stderr.count("forgotten") <= 6

@@ -174,7 +174,8 @@ def test_hybrid_requests_with_drafts_of_different_lengths_share_batches(n_reques
         scores = [response["choices"][0]["logprobs"]["token_logprobs"] for response in (result, plain)]
         assert scores[0] == pytest.approx(scores[1], abs=2e-3)
     # A checkpoint for each of more than two requests costs more than such short drafts save.
-    assert any(len(batch) == n_requests and max(batch) > 1 for batch in batches[4:]) == (n_requests <= 2)
+    together = [batch for batch in batches if len(batch) == n_requests][4:]  # the first ones hold the last prompt
+    assert any(max(batch) > 1 for batch in together) == (n_requests <= 2)
 
 
 def test_snapshots_are_not_trusted_once_their_state_may_have_moved():

@@ -10,12 +10,16 @@ import pytest
 from tests.support.process import ROOT
 
 PACKAGE = ROOT / "llama_cpp"
-SHIM = {path.stem: re.sub(r"//.*", "", path.read_text()) for path in (PACKAGE / "_native" / "shim").glob("*.cpp")}
+SHIM = {
+    path.stem: re.sub(r"//.*|\[\[\w+\]\]", "", path.read_text())
+    for path in (PACKAGE / "_native" / "shim").glob("*.cpp")
+}
 # bridge.py calls these without a `Function`.
 SET_UP_BY_HAND = {
     "shim_last_failure": "const char *()",
     "shim_matches": "int(const void *)",
     "shim_log_route": "int64_t(ggml_log_callback)",
+    "shim_log_route_main_thread": "void(MainThreadSink)",
     "shim_set_main_thread": "void(uint64_t)",
 }
 SCALARS = {

@@ -1,4 +1,5 @@
 import contextlib
+import dis
 import logging
 import os
 import random
@@ -161,6 +162,8 @@ def interrupt_at(point, action, while_held=id):
 
     def count(frame, event, _):
         nonlocal passed, chosen
+        if event == "call" and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "YIELD_VALUE":
+            return  # a generator is being closed, where no handler runs
         if event in ("call", "c_return") and frame.f_code.co_filename.startswith((package, contextlib.__file__)):
             passed += 1
             if passed == point:
@@ -264,3 +267,24 @@ def test_a_timeout_on_the_main_thread_reaches_its_call_and_no_other():
                 pass
         over.set()
         same(([wait() for wait in waits], n_lost), ([{usual}] * 3, len(dropped)))
+
+
+@in_child
+def test_a_timeout_is_not_lost_in_the_log_of_a_native_call():
+    class Timeout(Exception):
+        pass
+
+    def on_alarm(*_):
+        raise Timeout
+
+    signal.signal(signal.SIGALRM, on_alarm)
+    delays, dropped = random.Random(0), []
+    sys.unraisablehook = lambda report: dropped.append(report.err_msg or "")
+    with load() as llm:
+        answer(llm)
+        for action in [llm.save_state, lambda: load().close()] * 30:
+            with contextlib.suppress(Timeout):
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(0.001, 0.01))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    action()
+    same([message for message in dropped if "ctypes" in message], [])

@@ -10,7 +10,11 @@ namespace {
 
 constexpr size_t max_reason_size = 1500;
 
+using MainThreadSink = void (*)(const char * level_and_text);
+
 std::atomic<ggml_log_callback> sink;
+std::atomic<MainThreadSink> main_thread_sink;
+thread_local bool in_main_thread_sink;
 thread_local std::string errors;
 thread_local bool failure_expected;
 thread_local std::string line;
@@ -29,7 +33,15 @@ void finish_line() {
         errors += (errors.empty() ? "" : "; ") + text;
     }
     if (const ggml_log_callback callback = sink) {
-        callback(failure_expected && level == GGML_LOG_LEVEL_ERROR ? GGML_LOG_LEVEL_DEBUG : level, text.c_str(), nullptr);
+        const ggml_log_level shown = failure_expected && level == GGML_LOG_LEVEL_ERROR ? GGML_LOG_LEVEL_DEBUG : level;
+        if (main_thread_sink && shim::SignalHold::is_active() && !in_main_thread_sink) {
+            text.insert(text.begin(), char('0' + shown));
+            in_main_thread_sink = true;
+            main_thread_sink.load()(text.c_str());
+            in_main_thread_sink = false;
+        } else {
+            callback(shown, text.c_str(), nullptr);
+        }
     }
 }
 
@@ -65,6 +77,10 @@ shim::ExpectedFailure::ExpectedFailure() {
 
 shim::ExpectedFailure::~ExpectedFailure() {
     failure_expected = false;
+}
+
+SHIM_API void shim_log_route_main_thread(MainThreadSink callback) {
+    main_thread_sink = callback;
 }
 
 SHIM_API int64_t shim_log_route(ggml_log_callback callback) {

@@ -59,6 +59,9 @@ class SignalHold {
     ~SignalHold();
     SignalHold(const SignalHold &) = delete;
 
+    // Whether this is Python's main thread, inside a guarded call.
+    static bool is_active();
+
   private:
     bool is_outermost;
 };

@@ -13,6 +13,7 @@ namespace {
 
 thread_local const volatile int32_t * watched_flag;
 thread_local bool holds_signal;
+thread_local int depth;
 std::atomic<uint64_t> main_thread;
 std::atomic<bool> signal_seen;
 
@@ -71,9 +72,15 @@ SHIM_API void shim_set_main_thread(uint64_t ident) {
 
 shim::SignalHold::SignalHold() : is_outermost(!holds_signal && this_thread() == main_thread && take_signal()) {
     holds_signal |= is_outermost;
+    depth++;
+}
+
+bool shim::SignalHold::is_active() {
+    return depth > 0 && this_thread() == main_thread;
 }
 
 shim::SignalHold::~SignalHold() {
+    depth--;
     if (is_outermost) {
         holds_signal = false;
         return_signal();
