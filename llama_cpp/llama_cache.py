@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,7 +44,7 @@ class _Index:
         self.sizes = OrderedDict(sizes)
         self.total = sum(self.sizes.values())
         by_key = sorted((key, time) for time, key in enumerate(self.sizes))
-        self._sorted, self._last_used = [key for key, _ in by_key], [time for _, time in by_key]
+        self._sorted, self._last_used = [key for key, _ in by_key], array("q", [time for _, time in by_key])
         self._clock = len(by_key)
 
     def add(self, key: _Key, size: int) -> None:
@@ -72,7 +73,7 @@ class _Index:
         if not (shared := wanted[: max((common_prefix(np.array(key), np.array(wanted)) for key in near), default=0)]):
             return None
         first, end = (bisect_left(self._sorted, key) for key in (shared, (*shared[:-1], shared[-1] + 1)))
-        return self._sorted[self._last_used.index(min(self._last_used[first:end]), first)]
+        return self._sorted[first + int(np.frombuffer(self._last_used[first:end], np.int64).argmin())]
 
 
 class _Entries(OrderedDict[_Key, LlamaState]):
