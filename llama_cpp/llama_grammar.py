@@ -64,27 +64,34 @@ class LlamaGrammar:
         return cls.from_string(text, verbose=verbose)
 
     @classmethod
-    def from_json_schema(cls, json_schema: str | dict[str, Any], verbose: bool = True) -> "LlamaGrammar":
+    def from_json_schema(
+        cls, json_schema: str | dict[str, Any], verbose: bool = True, *, open_objects: bool = False
+    ) -> "LlamaGrammar":
         """A grammar for the JSON that a schema allows.
 
         Args:
             json_schema: The schema, as JSON text or as a dict.
             verbose: Has no effect.
+            open_objects: Allow all that the specification does, such as keys beyond `properties`.
 
         Raises:
             GrammarError: The schema is broken or too costly.
         """
-        return cls.from_string(json_schema_to_gbnf(json_schema), verbose=verbose)
+        return cls.from_string(json_schema_to_gbnf(json_schema, open_objects=open_objects), verbose=verbose)
 
 
-def json_schema_to_gbnf(schema: str | dict[str, Any], prop_order: list[str] | None = None) -> str:
-    """The GBNF text for a JSON schema.
+def json_schema_to_gbnf(
+    schema: str | dict[str, Any], prop_order: list[str] | None = None, *, open_objects: bool = False
+) -> str:
+    """The GBNF text for a JSON schema. llama.cpp's own programs read it too, and then keep the keys in one order.
 
     Args:
         schema: The schema, as JSON text or as a dict.
-        prop_order: Names of properties that come first, in this order.
+        prop_order: Names of properties that come first, in this order. An object with one of them has a fixed order:
+            its required keys, and then the others.
+        open_objects: Allow all that the specification does, such as keys beyond `properties`.
     """
-    return schema_to_gbnf(schema, prop_order)
+    return schema_to_gbnf(schema, prop_order, open_objects=open_objects, portable=True)
 
 
 ARITHMETIC_GBNF = r"""

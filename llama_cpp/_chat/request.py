@@ -184,4 +184,4 @@ def parameters_of(function: Mapping[str, Any]) -> Schema:
 
 
 def arguments_gbnf(function: Mapping[str, Any]) -> str:
-    return schema_to_gbnf(parameters_of(function))
+    return schema_to_gbnf(parameters_of(function), lenient=True)

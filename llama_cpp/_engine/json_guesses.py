@@ -23,6 +23,7 @@ _WORD = rb"(?:[\w\x80-\xff]|[@./:+'-]+(?=\w))"
 _REST_OF_WORD, _NEXT_WORD = re.compile(_WORD + b"+"), re.compile(rb",? (" + _WORD + b"+)")
 _REST_OF_PHRASE = re.compile(rb"\w*(?: \w{5,})*\W")
 _REST_OF_NUMBER = re.compile(rb"\d*(?:\.\d+)?")
+_KEY = re.compile(rb'("[^"]*") ?:')
 _ADDRESS = re.compile(rb"\.(?:com|org|net|edu|gov)$")
 
 
@@ -68,10 +69,12 @@ class JsonGuesser:
     def start_draft(self) -> None:
         self._unchecked = []
 
-    def guess(self, drafted: bytes, options: bytes) -> Guess | None:
-        """What follows the text and `drafted`, given the characters that the grammar allows there."""
+    def guess(self, drafted: bytes, options: bytes, keys: list[bytes]) -> Guess | None:
+        """What follows the text and `drafted`, given the characters and the ends of keys that the grammar allows."""
         self._end = len(self._text) + len(drafted)
         self._recent = bytes(self._text[max(len(self._text) - _NEAR, self._output_start) :]) + drafted
+        if keys:
+            return self._key(keys)
         if len(options) > _FREE_TEXT:
             return self._in_string() if b'"' in options else None
         solid = options.translate(None, _SPACE)
@@ -94,6 +97,19 @@ class JsonGuesser:
         right, made = self._record.get((kind, key), (0, 0))
         self._unchecked.append((self._end, text, (kind, key)))
         return Guess(text, (right + prior * _PRIOR_WEIGHT) / (made + _PRIOR_WEIGHT))
+
+    def _key(self, endings: list[bytes]) -> Guess:
+        """The key that followed the last one before, in the output or the prompt; or else the next in order."""
+        before, _, begun = self._recent.rpartition(b'"')
+        if previous := _KEY.findall(before):
+            earlier = self._text.rfind(previous[-1], max(len(self._text) - _FAR, 0))
+            if earlier >= self._end - len(self._recent) + before.rfind(previous[-1]):
+                earlier = self._text.rfind(previous[-1], max(len(self._text) - _FAR, 0), earlier)
+            following = self._text[earlier : earlier + _NEAR] if earlier >= 0 else b""
+            place, ending = min((following.find(b'"' + begun + end) % (_NEAR + 1), end) for end in endings)
+            if place < _NEAR:
+                return self._guess(ending, "key as before", 0.95)
+        return self._guess(endings[0], "next key", 0.9)
 
     def _punctuation(self, solid: bytes, options: bytes) -> Guess | None:
         mark, prior = _likeliest(solid)

@@ -68,7 +68,7 @@ class GrammarDrafter(Drafter):
         branch = self._sampler.look_ahead()
         while branch:
             text += branch.forced
-            guess = self._guesser.guess(text, branch.options) if len(text) < size else None
+            guess = self._guesser.guess(text, branch.options, branch.keys) if len(text) < size else None
             if guess and not text and self._was_passed_over(guess.text, branch.options):
                 guess = self._guesser.gap_instead(branch.options)
             if not guess or (all_right := all_right * guess.chance) < _WORTH_GUESSING:

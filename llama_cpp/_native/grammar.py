@@ -17,11 +17,13 @@ value    ::= string | number | keyword | array | object
 keyword  ::= ("null" | "false" | "true") ws
 string   ::= ["] (plain | escape)* ["] ws
 plain    ::= [^\x00-\x1F"\\\x7F]
-escape   ::= [\\] (["\\nrtbf] | "u" [0-9A-Fa-f]{4})
+escape   ::= [\\] (["/\\nrtbf] | "u" ([0-9A-CEFa-cef] hex{3} | [Dd] [0-7] hex{2} | pair))
+pair     ::= [Dd] [89ABab] hex{2} "\\u" [Dd] [C-Fc-f] hex{2}
+hex      ::= [0-9A-Fa-f]
 number   ::= "-"? whole fraction? exponent? ws
-whole    ::= "0" | [1-9] [0-9]{0,15}
+whole    ::= "0" | [1-9] [0-9]{0,77}
 fraction ::= "." [0-9]+
-exponent ::= [Ee] [+-]? [0-9] [1-9]{0,15}
+exponent ::= [Ee] [+-]? [0-9]{1,16}
 ws       ::= (" " | "\n" [\t ]{0,20})?
 """
 
@@ -71,10 +73,13 @@ def as_grammar(grammar: Any) -> Grammar | None:
     return Grammar(grammar._grammar, getattr(grammar, "_root", "root"))
 
 
-def schema_to_gbnf(schema: Any, prop_order: list[str] | None = None) -> str:
-    """A grammar whose texts are valid under `schema`, which is JSON text or what that text parses to."""
-    from .._schema.converter import convert
+def schema_to_gbnf(schema: Any, prop_order: list[str] | None = None, **options: bool) -> str:
+    """A grammar whose texts are valid under `schema`, which is JSON text or what that text parses to.
 
-    grammar = convert(schema, prop_order or [])
+    `options` are fields of the converter's `Options`.
+    """
+    from .._schema.converter import Options, convert
+
+    grammar = convert(schema, Options(prop_order or (), **options))
     check_size(len(grammar))
     return grammar

@@ -63,6 +63,8 @@ class Branch(NamedTuple):
     forced: bytes
     # The ASCII characters that may follow; then 0x80 if anything else may, and 0xFF if the text may end.
     options: bytes
+    # Inside an object's key, the rest of each of the first few keys that it can become.
+    keys: list[bytes]
 
 
 class Sampler:
@@ -119,7 +121,8 @@ class Sampler:
         with self._handle.lock:
             found = take_text(_look_ahead(self._handle, ctypes.addressof(state), text, len(text)))
         forced, _, options = found.rpartition(b"\0")
-        return Branch(state.value, forced, options) if state.value else None
+        options, *keys = options.split(b"\xfe")
+        return Branch(state.value, forced, options, keys) if state.value else None
 
     def close(self) -> None:
         self._handle.close()

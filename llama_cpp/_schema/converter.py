@@ -1,91 +1,94 @@
 """Builds the grammar for a JSON schema.
 
-llama.cpp has a converter too, but its grammars admit invalid values and place whitespace differently. Here the
-whitespace and the order of properties are those of llama-cpp-python, so that a model makes the same choices.
+llama.cpp has a converter too, but its grammars admit invalid values and force an order on keys. Here the white space
+is that of llama-cpp-python, so that a model makes the same choices.
 """
 
+import copy
 import json
 import math
-import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._errors import GrammarError, SchemaSyntaxError
 from .._limits import limits
-from . import numbers
-from .algebra import (
-    KEYWORDS_BY_TYPE,
-    UNENFORCED,
-    Impossible,
-    Invalid,
-    Schema,
-    constraints,
-    follow,
-    merge,
-    property_schema,
-)
-from .patterns import Pattern, character_except, one_character, repeat
+from . import containers, numbers
+from .algebra import KEYWORDS_BY_TYPE, OURS_BY_TYPE, Impossible, Invalid, Schema, TooCostly, both, sealed
+from .automata import TooLarge
+from .negation import Inexpressible, disjoint, failures, overlaps
+from .patterns import Patterns
+from .reader import CHOICES, Reader
+from .references import References
+from .regex import exactly
+from .rules import COMPACT, INDENTED, Rules, constant
+from .validation import bounds_of, fits_beside_enum
 
-_COMMON = r"""
-comma ::= "," sp
-colon ::= ":" sp
-character ::= [^\x00-\x1F"\\] | [\\] (["/\\nrtbf] | "u" [0-9A-Fa-f]{4})
-digits ::= "0" | [1-9] [0-9]{0,15}
-string ::= ["] character* ["] after
-integer ::= "-"? digits after
-number ::= "-"? digits ("." [0-9]{1,16})? ([Ee] [+-]? digits)? after
-boolean ::= ("false" | "true") after
-null ::= "null" after
-array ::= "[" sp (any (comma any)*)? margin "]" after
-object ::= "{" sp (string colon any (comma string colon any)*)? margin "}" after
-any ::= null | boolean | number | string | array | object
-"""
-# White space: `sp` follows punctuation, `after` follows a value, and `margin` precedes a closing bracket.
-_COMPACT = r"""
-sp ::= " "?
-after ::= " "?
-margin ::= ""
-"""
-# llama.cpp's parsers of tool calls expect a value to end with its last character.
-_INDENTED = r"""
-sp ::= (" " | "\n"{1,2} [ \t]{0,20})?
-after ::= ""
-margin ::= sp
-"""
-
-_MONTH_AND_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-_FOURTH = r"(0[48]|[2468][048]|[13579][26])"
-_DATE = rf"(([1-9]\d{{3}}|0[1-9]\d\d|00[1-9]\d|000[1-9])-({_MONTH_AND_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
-_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{3}})?(Z|[+-]{_CLOCK})"
-_UUID = "-".join(f"[0-9A-Fa-f]{{{count}}}" for count in (8, 4, 4, 4, 12))
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    **{f"uuid{version}": _UUID for version in ("", *"12345")},
-}
-_PYTHON_TYPES = {"object": dict, "array": list, "string": str, "boolean": bool, "null": type(None)}
+_KEYWORDS = {name: {*keys, *OURS_BY_TYPE[name]} for name, keys in KEYWORDS_BY_TYPE.items()}
+_ALL_TYPES = ["null", "boolean", "number", "string", "array", "object"]
+_CONSTANTS = {"null": [None], "boolean": [False, True]}
+_COMPOSED = ("$ref", "allOf", "#not", *CHOICES)
+# Conditions and negations may split one value into this many alternatives, which the matcher follows side by side.
+_ALTERNATIVES = 128
+# Deeper than this a reference waits its turn, since chains of them may have any length.
+_EAGER_DEPTH = 24
+_PASSES = 10
 
 
-def convert(schema: Any, prop_order: Sequence[str]) -> str:
-    try:
-        document = _load(schema)
-        converter = _Converter(document, prop_order)
-        # At the top, an empty schema has always stood for any object.
-        grammar = converter.run({"root": {"type": ["object"]} if document == {} else {"$ref": "#"}})
-    except RecursionError:
-        raise GrammarError("The JSON schema, or a value or pattern in it, is nested too deeply") from None
-    if converter.ignored:
-        warnings.warn(f"The grammar does not enforce: {', '.join(sorted(converter.ignored))}", stacklevel=2)
-    return grammar + _COMPACT
+@dataclass(frozen=True)
+class Options:
+    order: Sequence[str] = ()  # of the keys
+    open_objects: bool = False  # allow all that the specification does, and not only what the schema describes
+    lenient: bool = False  # loosen what is broken, and do not raise
+    portable: bool = False  # llama.cpp's own matcher can read the text too
+    indented: bool = False
+    negates: bool = True  # False once negation has proved too costly
+    forgives: bool = False  # True once a lenient schema has proved impossible
 
 
-def convert_parts(document: Schema, parts: Mapping[str, Any]) -> str:
-    """A rule of each name for its part of a document that `convert` accepts. The JSON may be indented."""
-    return _Converter(document, ()).run({name: {"allOf": [part]} for name, part in parts.items()}) + _INDENTED
+def convert(schema: Any, options: Options) -> str:
+    """Warns of what the grammar does not enforce."""
+    document = _load(schema)
+    if document == [] and not options.lenient:
+        raise GrammarError("Invalid JSON schema at #: expected a schema, found list")
+    # At the top, an empty schema has always stood for any object.
+    root = {"type": "object"} if document == {} and not options.open_objects else {"$ref": "#"}
+    grammar, loosened = _run(document, {"root": root}, {}, options)
+    if loosened:
+        warnings.warn(f"The grammar does not enforce: {', '.join(sorted(loosened)[:20])}", stacklevel=2)
+    return grammar
+
+
+def convert_parts(document: Schema, parts: Mapping[str, Any], texts: Mapping[str, str] | None = None) -> str:
+    """A rule of each name for its part of a document that `convert` has seen. The JSON may be indented.
+
+    A name that is also in `texts` gets only its part's strings, without quotes or escapes, and free of that text.
+    """
+    document, parts = copy.deepcopy((document, dict(parts)))
+    return _run(document, parts, texts or {}, Options(lenient=True, indented=True))[0]
+
+
+def _run(document: Any, roots: Mapping[str, Any], texts: Mapping[str, str], options: Options) -> tuple[str, set[str]]:
+    references = References(document)
+    impossible: dict[str, str] = {}
+    for _ in range(_PASSES):
+        converter = _Converter(Reader(references, options.lenient), options, impossible)
+        try:
+            if grammar := converter.run(roots, texts):
+                return grammar, converter.reader.loosened
+        except (Invalid, RecursionError, OverflowError, ValueError) as error:
+            if isinstance(error, TooCostly | RecursionError) and converter.negated:
+                options, impossible = replace(options, negates=False), {}
+            elif isinstance(error, Impossible) and options.lenient and not options.forgives:
+                options, impossible = replace(options, forgives=True), {}
+            elif isinstance(error, RecursionError):
+                raise GrammarError("The JSON schema, or a value or pattern in it, is nested too deeply") from None
+            else:
+                raise GrammarError(f"Invalid JSON schema at {'/'.join(converter.path)[-300:]}: {error}") from None
+    raise GrammarError(f"Invalid JSON schema: {next(iter(impossible.values()))}")
 
 
 def _load(schema: Any) -> Any:
@@ -100,235 +103,263 @@ def _load(schema: Any) -> Any:
             raise ValueError(f"it is longer than llama_cpp.limits.grammar_bytes, {limits.grammar_bytes}")
         text = text.removeprefix("\ufeff") if isinstance(text, str) else text
         return json.loads(text, parse_float=finite, parse_constant=finite)
+    except RecursionError:
+        raise GrammarError("The JSON schema is nested too deeply") from None
     except json.JSONDecodeError as error:
         raise SchemaSyntaxError(f"The schema is not JSON: {error.msg}", error.doc, error.pos) from None
     except (TypeError, ValueError) as error:
         raise GrammarError(f"The JSON schema cannot be read: {error}") from None
 
 
-def _literal(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
-
-
-def _constant(value: Any) -> str:
-    # Only a lone surrogate needs an escape that JSON would not write anyway.
-    return _literal(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode())
-
-
-def _limits_of(schema: Schema, whole: bool) -> tuple[float | None, float | None]:
-    """The lowest and highest number allowed."""
-    lows, highs = ([schema[key]] if key in schema else [] for key in ("minimum", "maximum"))
-    if (bound := schema.get("exclusiveMinimum")) is not None:
-        lows.append(math.floor(bound) + 1 if whole else math.nextafter(bound, math.inf))
-    if (bound := schema.get("exclusiveMaximum")) is not None:
-        highs.append(math.ceil(bound) - 1 if whole else math.nextafter(bound, -math.inf))
-    return max(lows, default=None), min(highs, default=None)
-
-
-def _fits(value: Any, schema: Schema) -> bool:
-    """Whether a member of an enum passes the keywords for types, numbers and strings that stand beside it."""
-    if type(value) in (int, float):
-        names = {"number", "integer"} if value == int(value) else {"number"}
-        low, high = _limits_of(schema, False)
-        fits = (low is None or value >= low) and (high is None or value <= high)
-    else:
-        names = {name for name, kind in _PYTHON_TYPES.items() if isinstance(value, kind)}
-        fits = "string" not in names or schema.get("minLength", 0) <= len(value) <= schema.get("maxLength", len(value))
-    return fits and bool(names.intersection(schema.get("type", names)))
-
-
-def _bulk(schema: Schema) -> int:
-    return sum(len(value) for value in schema.values() if isinstance(value, list | dict | str)) // 16
-
-
 class _Converter:
-    def __init__(self, document: Any, prop_order: Sequence[str]) -> None:
-        self.ignored: set[str] = set()
-        self._document = document
-        self._ranks = {name: rank for rank, name in enumerate(prop_order)}
-        self._rules: dict[str, str] = {}  # by body
-        self._deferred: dict[str, str] = {}
-        self._pending: list[tuple[str, Schema, str]] = []  # name, schema, place
-        self._path: list[str] = []
-        self._nodes = self._size = 0
+    """Each method that builds gives the name of a rule, or raises `Impossible`."""
 
-    def run(self, roots: Mapping[str, Schema]) -> str:
-        lines = [f"{name} ::= {self._defer(schema)}" for name, schema in roots.items()]
-        try:
-            while self._pending:
-                name, schema, place = self._pending.pop()
-                self._path = [place]
-                lines.append(f"{name} ::= {self._build(self._flatten(schema, 0))}")
-        except (Invalid, re.error, OverflowError, ValueError) as error:
-            reason = f"the pattern cannot be used: {error}" if isinstance(error, re.error) else error
-            raise GrammarError(f"Invalid JSON schema at {'/'.join(self._path)[-300:]}: {reason}") from None
-        lines += (f"{name} ::= {body}" for body, name in self._rules.items())
-        return "\n".join(lines) + _COMMON
+    def __init__(self, reader: Reader, options: Options, impossible: dict[str, str]) -> None:
+        self.reader, self._options = reader, options
+        self.rules = Rules(INDENTED if options.indented else COMPACT, options.portable)
+        self.order, self.open_objects = options.order, options.open_objects
+        self.path: list[str] = []  # after an error it stays, to say where that was
+        self.negated = False
+        self._patterns, self._bare_patterns = (Patterns(reader, self.rules, escaped) for escaped in (True, False))
+        self._bare = False  # whether strings go without quotes
+        self._impossible = impossible  # why, by schema; it outlives this pass
+        self._names: dict[str, str] = {}  # by schema
+        self._unfinished: dict[str, bool] = {}  # by schema: whether another rule has its name already
+        self._pending: list[tuple[str, Schema, str, bool]] = []  # key, schema, place, bare
+        self._here: tuple[str, ...] = ()  # the unfinished schemas of the value at hand
+        self._start = 0  # in `path`, of the last reference
+        self._misled = False
 
-    def _rule(self, body: str) -> str:
-        self._count(len(body) // 256)
-        if body not in self._rules:
-            self._rules[body] = f"r{len(self._rules)}"
-            self._size += len(body)
-            if self._size > limits.grammar_bytes:
-                raise Invalid(f"its grammar is longer than llama_cpp.limits.grammar_bytes, {limits.grammar_bytes}")
-        return self._rules[body]
+    def run(self, roots: Mapping[str, Any], texts: Mapping[str, str]) -> str | None:
+        """None if a rule proved impossible after it was used. The next pass knows that from the start."""
+        names = {}
+        for name, schema in roots.items():
+            self._bare = name in texts
+            if self._bare:
+                ending = (exactly([texts[name]])[1:-1],) if texts[name] else ()
+                schema = both(schema, {"type": "string", "#unlike": ending})
+            names[name] = self.required(schema, "#")
+        while self._pending:
+            key, schema, place, self._bare = self._pending.pop()
+            self.path, self._here = [place], ()
+            with suppress(Impossible):
+                self._finish(key, schema)
+        return None if self._misled else self.rules.text(names)
 
-    def _count(self, nodes: int) -> None:
-        """Long lists and texts count as several nodes, so that this bounds all the work."""
-        self._nodes += nodes
-        if self._nodes > limits.schema_nodes:
-            raise Invalid(f"it expands to more than llama_cpp.limits.schema_nodes, {limits.schema_nodes}")
-
-    def _read(self, schema: Any, depth: int) -> Schema:
-        if depth > limits.schema_depth:
-            raise Invalid(f"it is nested deeper than llama_cpp.limits.schema_depth, {limits.schema_depth}")
-        found = constraints(schema)
-        self._count(1 + _bulk(found))
-        return found
-
-    def _visit(self, schema: Any, step: str) -> str:
-        """The name of the rule for `schema`. After an error the path stays, to say where it was."""
-        self._path.append(step)
-        found = self._read(schema, len(self._path) - 1)
-        refers = any(isinstance(part, dict) and "$ref" in part for part in (found, *found.get("allOf", ())))
-        name = self._defer(found) if refers else self._build(self._flatten(found, 0))
-        self._path.pop()
-        return name
-
-    def _attempt(self, schema: Any, step: str) -> str | None:
-        """Like `_visit`, for a part that can be left out if nothing fits it."""
-        depth = len(self._path)
+    def required(self, schema: Any, step: str) -> str:
+        """For a value inside the one at hand."""
+        here, self._here = self._here, ()
+        depth = len(self.path)
         try:
             return self._visit(schema, step)
+        except Impossible as error:
+            if not self._options.forgives:
+                raise
+            del self.path[depth:]
+            self.reader.complain(str(error))
+            return self._string({}) if self._bare else "any" if depth else "object"
+        finally:
+            self._here = here
+
+    def optional(self, schema: Any, step: str) -> str | None:
+        """For a value that can be left out if nothing fits it."""
+        here, self._here = self._here, ()
+        try:
+            return self._attempt(schema, step)
+        finally:
+            self._here = here
+
+    def _attempt(self, schema: Any, step: str, room: int = _ALTERNATIVES) -> str | None:
+        depth = len(self.path)
+        try:
+            return self._visit(schema, step, room)
         except Impossible:
-            del self._path[depth:]
+            del self.path[depth:]
             return None
 
-    def _defer(self, schema: Schema) -> str:
-        """Name it now and build it later, once: references may form cycles, and chains of any length."""
-        key = json.dumps(schema)
-        if key not in self._deferred:
-            self._count(len(key) // 256)
-            self._deferred[key] = f"ref{len(self._deferred)}"
-            self._pending.append((self._deferred[key], schema, schema.get("$ref") or "/".join(self._path)))
-        return self._deferred[key]
+    def _visit(self, schema: Any, step: str, room: int = _ALTERNATIVES) -> str:
+        self.path.append(step)
+        self.reader.check_depth(len(self.path) - 1 - self._start)
+        found = self.reader.read(schema)
+        composed = room == _ALTERNATIVES and found.keys() & _COMPOSED
+        name = self._once(found) if composed else self._build(self.reader.flatten(found), room)
+        self.path.pop()
+        return name
 
-    def _flatten(self, schema: Schema, depth: int) -> Schema:
-        """Fold $ref and allOf into the schema."""
-        parts = list(schema.pop("allOf", ()))
-        if "$ref" in schema:
-            parts.insert(0, follow(self._document, schema.pop("$ref")))
-        for part in parts:
-            schema = merge(schema, self._flatten(self._read(part, depth + 1), depth + 1), self.ignored)
-            self._count(_bulk(schema))
-        return schema
+    def _once(self, schema: Schema) -> str:
+        """For a schema that may come again, even inside itself."""
+        key = json.dumps([schema, self._bare])
+        self.reader.count(len(key) // 1024)
+        if key in self._impossible or key in self._here:
+            raise Impossible(self._impossible.get(key, "it is a choice of itself"))
+        if key not in self._names:
+            self._names[key] = self.rules.reserve()
+            self._unfinished[key] = False
+            if len(self.path) < _EAGER_DEPTH or "$ref" not in schema or self._here:
+                return self._finish(key, schema)
+            self._pending.append((key, schema, schema["$ref"], self._bare))
+        if key in self._unfinished:
+            self._unfinished[key] = True
+        return self._names[key]
 
-    def _build(self, schema: Schema) -> str:
-        self.ignored.update(key for key in UNENFORCED if schema.get(key, False) is not False)
-        if key := next((key for key in ("oneOf", "anyOf") if key in schema), None):
-            choices = [{"allOf": [choice, schema]} if schema else choice for choice in schema.pop(key)]
-            return self._union([self._attempt(choice, f"{key}/{index}") for index, choice in enumerate(choices)], key)
+    def _finish(self, key: str, schema: Schema) -> str:
+        here, start = self._here, self._start
+        self._here = (*here, key)
+        if "$ref" in schema and len(self.path) < _EAGER_DEPTH:
+            self._start = len(self.path) - 1
+        try:
+            return self.rules.define(self._names[key], self._build(self.reader.flatten(schema), _ALTERNATIVES))
+        except Impossible as error:
+            self._impossible[key] = str(error)
+            self._misled |= self._unfinished[key]
+            raise
+        finally:
+            self._here, self._start = here, start
+            del self._unfinished[key]
+
+    def _build(self, schema: Schema, room: int) -> str:
         if "enum" in schema:
-            unchecked = schema.keys() & {"pattern", *KEYWORDS_BY_TYPE["object"], *KEYWORDS_BY_TYPE["array"]}
-            self.ignored.update(f"{key} beside an enum" for key in unchecked)
-            return self._union([_constant(value) for value in schema["enum"] if _fits(value, schema)], "enum")
+            values = [value for value in schema["enum"] if fits_beside_enum(self.reader, value, schema)]
+            return self._union([constant(value, self._bare) for value in values], "enum")
+        if schema.keys() & {"oneOf", "anyOf"}:
+            return self._choice(dict(schema), room)
+        if schema.get("#cases"):
+            return self._cases(dict(schema), room)
         if "type" not in schema:
-            implied = [name for name, keys in KEYWORDS_BY_TYPE.items() if schema.keys() & keys]
-            if not implied:
+            implied = [name for name, keys in _KEYWORDS.items() if schema.keys() & keys]
+            if not implied and not schema.get("#not"):
                 return "any"
-            schema["type"] = implied[:1]
+            schema = {**schema, "type": implied[:1] if implied and not self.open_objects else _ALL_TYPES}
         if len(schema["type"]) != 1:
-            names = dict.fromkeys(schema["type"])
-            return self._union([self._attempt({**schema, "type": name}, f"({name})") for name in names], "type")
+            names = [
+                name for name in dict.fromkeys(schema["type"]) if name != "integer" or "number" not in schema["type"]
+            ]
+            return self._union([self._attempt({**schema, "type": name}, f"({name})", room) for name in names], "type")
 
         name: str = schema["type"][0]
-        if not schema.keys() & KEYWORDS_BY_TYPE.get("number" if name == "integer" else name, ()):
+        if name in ("object", "array"):
+            schema = containers.settled(sealed(schema), self.open_objects)
+        if schema.get("#not"):
+            return self._negation(dict(schema), room)
+        if not self._bare and not schema.keys() & _KEYWORDS.get("number" if name == "integer" else name, ()):
             return name
-        builders = {"object": self._object, "array": self._array, "string": self._string}
-        return self._rule(builders.get(name, self._number)(schema) + " after")
+        if name == "object":
+            return containers.object_rule(self, schema)
+        if name == "array":
+            return containers.array_rule(self, schema)
+        return self._string(schema) if name == "string" else self._number(schema)
 
     def _union(self, choices: Sequence[str | None], keyword: str) -> str:
         if not any(choices):
             raise Impossible(f"{keyword} leaves no value to choose")
-        return self._rule(" | ".join(filter(None, dict.fromkeys(choices))))
+        body = " | ".join(filter(None, dict.fromkeys(choices)))
+        self.reader.count(len(body) // 256)
+        return self.rules.add(body)
+
+    def _joined(self, schema: Schema, option: Any) -> Schema | None:
+        flat = self.reader.flat(option)
+        if flat is None or (schema and disjoint(self.reader, schema, flat)):
+            return None
+        return self.reader.merge(flat if flat.keys() & CHOICES else sealed(flat), schema)
+
+    def _choice(self, schema: Schema, room: int) -> str:
+        key = "oneOf" if "oneOf" in schema else "anyOf"
+        choices = schema.pop(key)
+        branches = [self._joined(schema, choice) for choice in choices]
+        # Alone, a reference keeps the one rule that it has everywhere.
+        loose = [
+            branch if schema or branch is None else choice for branch, choice in zip(branches, choices, strict=True)
+        ]
+
+        def attempt(index: int, rivals: Sequence[int] = ()) -> str | None:
+            branch = branches[index]
+            if branch is None or not rivals:
+                return None if branch is None else self._attempt(loose[index], f"{key}/{index}", room)
+            excluded = (*branch.get("#not", ()), *(choices[rival] for rival in rivals))
+            return self._attempt({**branch, "#not": excluded}, f"{key}/{index}", room)
+
+        if key == "anyOf":
+            return self._union([attempt(index) for index in range(len(choices))], key)
+        if not self._options.negates:
+            self.reader.loosened.add("that only one branch of oneOf fits")
+            return self._union([attempt(index) for index in range(len(choices))], key)
+        self.negated = True
+        rivals = overlaps(self.reader, branches)
+        names = [attempt(index, others) for index, others in enumerate(rivals)]
+        # A branch that lies wholly inside others was written to be used, by someone who meant anyOf.
+        if not self.open_objects or not any(names):
+            for index in (index for index, name in enumerate(names) if not name and rivals[index]):
+                if name := attempt(index):
+                    names[index] = name
+                    self.reader.loosened.add("that only one branch of oneOf fits")
+        return self._union(names, key)
+
+    def _cases(self, schema: Schema, room: int) -> str:
+        cases = list(schema.pop("#cases"))
+        while cases:
+            keyword, options = cases.pop(0)
+            if self._options.negates and room >= len(options):
+                return self._split({**schema, "#cases": tuple(cases)}, options, keyword, room)
+            self.reader.loosened.add(keyword)
+        return self._build(schema, room)
+
+    def _negation(self, schema: Schema, room: int) -> str:
+        if (values := _CONSTANTS.get(schema["type"][0])) is not None:
+            return self.rules.add(self._build({**schema, "enum": values}, room) + " after")
+        excluded = list(schema.pop("#not"))
+        while excluded:
+            negated = self.reader.flat(excluded.pop())
+            self.reader.count(1)
+            if negated is None or disjoint(self.reader, schema, negated):
+                continue
+            with suppress(Inexpressible):
+                ways = [
+                    way
+                    for way in failures(self.reader, schema, negated)
+                    if not disjoint(self.reader, schema, self.reader.flat(way))
+                ]
+                if self._options.negates and len(ways) <= room:
+                    return self._split({**schema, "#not": tuple(excluded)}, ways, "not", room)
+            self.reader.loosened.add("an intricate not, if or oneOf")
+        return self._build(schema, room)
+
+    def _split(self, schema: Schema, options: list[Any], keyword: str, room: int) -> str:
+        self.negated = True
+        flats = (flat for flat in map(self.reader.flat, options) if flat is not None)
+        branches = [self.reader.merge(schema, flat) for flat in flats if not disjoint(self.reader, schema, flat)]
+        share = min(room // max(len(branches), 1), _ALTERNATIVES - 1)
+        return self._union([self._attempt(branch, f"({keyword})", share) for branch in branches], keyword)
 
     def _number(self, schema: Schema) -> str:
         whole = schema["type"] == ["integer"]
-        if body := numbers.bounded(*_limits_of(schema, whole), whole):
-            return body
-        raise Impossible("no number lies between its bounds")
+        low, high = bounds_of(schema, whole)
+        if not (pattern := numbers.bounded(low, high, whole)):
+            raise Impossible("no number lies between its bounds")
+        of, but_not = (list(map(numbers.exact, schema.get(key, ()))) for key in OURS_BY_TYPE["number"])
+        if whole:
+            of = [divisor.numerator for divisor in of if divisor.numerator > 1]
+        if of or but_not:
+            if name := self._multiples(low, high, whole, of, but_not):
+                return self.rules.add(f"{name} after")
+            self.reader.loosened.add("multipleOf with too many remainders")
+        if low is None and high is None:
+            return "integer" if whole else "number"
+        spellings = "|".join([pattern, *([] if whole else numbers.scientific(low, high))])
+        return self.rules.add(f"{self._patterns.numeral(spellings)} after")
+
+    def _multiples(
+        self, low: float | None, high: float | None, whole: bool, of: list[Any], but_not: list[Any]
+    ) -> str | None:
+        with suppress(TooLarge):
+            automaton = numbers.multiples(low, high, whole, of, but_not)
+            self.reader.count(len(automaton))
+            if name := self._patterns.of_automaton(automaton):
+                return name
+            raise Impossible("no multiple lies between its bounds")
+        return None
 
     def _string(self, schema: Schema) -> str:
-        shortest, longest = schema.get("minLength", 0), schema.get("maxLength")
-        if longest is not None and longest < shortest:
-            raise Impossible("maxLength is below minLength")
-        known = _FORMATS.get(schema.get("format", ""))
-        if pattern := schema.get("pattern") or (known and f"^{known}$"):
-            self._count(len(pattern) // 4)
-            body = Pattern(pattern, self.ignored.add).gbnf(shortest, longest)
-            if body is None:
-                raise Impossible("maxLength is too short for the pattern")
-        else:
-            body = repeat("character", shortest, longest)
-        return f'["] {body} ["]'
-
-    def _array(self, schema: Schema) -> str:
-        prefix, fewest, most = schema.get("prefixItems", []), schema.get("minItems", 0), schema.get("maxItems")
-        if most is not None and most < fewest:
-            raise Impossible("maxItems is below minItems")
-        items = [self._visit(item, f"prefixItems/{index}") for index, item in enumerate(prefix[:most])]
-        fewest, most = max(fewest - len(items), 0), None if most is None else most - len(items)
-        # A tuple ends with its last item, unless more are described or needed.
-        rest = None
-        if most != 0 and (fewest or not items or "items" in schema):
-            rest = (self._visit if fewest else self._attempt)(schema.get("items", True), "items")
-        body = " comma ".join(items)
-        if rest and items:
-            body += " " + repeat(f"(comma {rest})", fewest, most)
-        elif rest:
-            more = repeat(f"(comma {rest})", max(fewest - 1, 0), None if most is None else most - 1)
-            body = f"({rest} {more})" + ("" if fewest else "?")
-        return f'"[" sp {body} margin "]"'
-
-    def _object(self, schema: Schema) -> str:
-        required = dict.fromkeys(schema.get("required", ()))
-        names = sorted({**schema.get("properties", {}), **required}, key=lambda name: self._ranks.get(name, math.inf))
-        needed: list[str] = []
-        optional: list[str] = []
-        for name in names:
-            visit = self._visit if name in required else self._attempt
-            if value := visit(property_schema(schema, name), f"properties/{name}"):
-                (needed if name in required else optional).append(self._rule(f"{_constant(name)} after colon {value}"))
-
-        # Other keys are written only where the schema asks for them, or describes no keys at all.
-        others = self._attempt(schema.get("additionalProperties", "properties" not in schema), "additionalProperties")
-        members = None  # one or more of the optional members, in order
-        if others:
-            other = self._rule(f"{self._other_key(names)} colon {others}")
-            members = self._rule(f"{other} (comma {other})*")
-        for member in reversed(optional):
-            members = self._rule(f"{member} (comma {members})? | {members}") if members else member
-        body = " comma ".join(needed)
-        if members:
-            body += f" (comma {members})?" if needed else f"{members}?"
-        return f'"{{" sp {body} margin "}}"'
-
-    def _other_key(self, names: list[str]) -> str:
-        """A string that is none of `names`, which would otherwise be free to take a value of the wrong kind."""
-        if not names:
-            return "string"
-        following: dict[str, set[str]] = {"": set()}
-        for name in names:
-            self._count(len(name) // 16 * len(name) // 16)
-            for length, letter in enumerate(name):
-                following[name[:length]].add(letter)
-                following.setdefault(name[: length + 1], set())
-        taken = set(names)
-        rules: dict[str, str] = {}
-        for start in sorted(following, key=len, reverse=True):
-            letters = sorted(following[start])
-            options = [f"{one_character([(ord(letter), ord(letter))])} {rules[start + letter]}" for letter in letters]
-            options.append(f"{character_except(letters)} character*")
-            rules[start] = self._rule(f"({' | '.join(options)})" + ("" if start in taken else "?"))
-        return f'["] {rules[""]} ["] after'
+        lengths = schema.get("minLength", 0), schema.get("maxLength")
+        patterns = self._bare_patterns if self._bare else self._patterns
+        name = patterns.text(self.reader.patterns_of(schema), schema.get("#unlike", ()), *lengths)
+        return name if self._bare else self.rules.add(f'["] {name} ["] after')

@@ -1,46 +1,109 @@
-"""GBNF for the JSON numbers between two bounds."""
+"""Patterns and automata for the JSON numbers between two bounds."""
 
 import math
+import re
+from collections.abc import Sequence
 from fractions import Fraction
 
-_DIGITS = 16  # on either side of the point, where no bound asks for more
+from .automata import Automaton, Search, explore
+from .regex import Ranges, parse
+from .rules import DIGITS, PLACES
+
 _FINEST = 340  # places that reach below the smallest double
+_EXPONENTS = 307
+_PLACES = re.compile(r"(\[0-9]\{[01],)\d+}")  # only the digits after the point have such counts
 
 
-def bounded(low: float | None, high: float | None, whole: bool) -> str | None:
+def exact(number: float) -> Fraction:
+    """As it was written, and not as a double has rounded it."""
+    return Fraction(str(number))
+
+
+def bounded(low: float | None, high: float | None, whole: bool, capped: bool = True) -> str | None:
     """The bounds are inclusive. None if no number lies between them. No exponent is written."""
-    for places in [0] if whole else range(_DIGITS, _FINEST + _DIGITS, _DIGITS):
+    for places in [0] if whole else range(PLACES, _FINEST + PLACES, PLACES):
         # From here on numbers are integers, in units of the last place.
         unit = 10**places
-        first = None if low is None else math.ceil(Fraction(str(low)) * unit)
-        last = None if high is None else math.floor(Fraction(str(high)) * unit)
-        digits = max(_DIGITS, len(str(abs(first or last or 0) // unit)) + 1)
+        first = None if low is None else math.ceil(exact(low) * unit)
+        last = None if high is None else math.floor(exact(high) * unit)
+        digits = max(DIGITS, len(str(abs(first or last or 0) // unit)) + 1)
         first = 1 - 10**digits * unit if first is None else first
         last = 10**digits * unit - 1 if last is None else last
         if first <= last:
-            positive = _unsigned(max(first, 0), last, places)
-            negative = _unsigned(max(-last, 1), -first, places)
-            return _either(positive + ([f'"-" {_either(negative)}'] if negative else []))
+            positive = _unsigned(max(first, 0), last, places, endless=high is None and not capped)
+            negative = _unsigned(max(-last, 1), -first, places, endless=low is None and not capped)
+            pattern = _either(positive + ([f"-{_either(negative)}"] if negative else []))
+            return pattern if capped else _PLACES.sub(r"\1}", pattern)
     return None
 
 
+def scientific(low: float | None, high: float | None) -> list[str]:
+    """Numbers with an exponent, such as 1e-05, whose digits before it lie between the bounds too.
+
+    Otherwise a model that wants 85 under a maximum of 1 could say the 8, and would have to make up an exponent.
+    """
+    found = []
+    for sign, near, far in (("", low, high), ("-", high and -high, low and -low)):
+        smallest, largest = max(1, near or 0), 10 if far is None else min(10, far)
+        if smallest > largest:
+            continue
+        powers = range(-_EXPONENTS, _EXPONENTS + 1)
+        first = next(power for power in powers if not near or near < 0 or float(f"{smallest}e{power}") >= near)
+        last = next(power for power in powers[::-1] if far is None or float(f"{largest}e{power}") <= far)
+        exponents = [rf"\+?0?{bounded(0, last, True)}", *([f"-0?{bounded(0, -first, True)}"] if first else [])]
+        found.append(f"{sign}{bounded(smallest, largest, False)}[Ee]{_either(exponents)}")
+    return found
+
+
+def multiples(
+    low: float | None, high: float | None, whole: bool, of: Sequence[Fraction], but_not: Sequence[Fraction]
+) -> Automaton:
+    """The numbers between the bounds that each of `of` divides, and none of `but_not`."""
+    # Counting the digits of a number without a bound would multiply the states, so each long run is left open.
+    pattern = bounded(low, high, whole, capped=False)
+    numbers = Search([parse(f"^{pattern}$", set())]).automaton()
+    places = 0
+    while any((divisor * 10**places).denominator > 1 for divisor in (*of, *but_not)):
+        places += 1
+    wanted, unwanted = ([int(divisor * 10**places) for divisor in divisors] for divisors in (of, but_not))
+    modulus = math.lcm(*wanted, *unwanted)
+    too_fine = -1  # in place of the remainder, after a digit beyond `places` that is not 0
+
+    def visit(place: tuple[int, int, int | None]) -> tuple[list[tuple[Ranges, tuple[int, int, int | None]]], bool]:
+        state, remainder, decimals = place
+        moves: list[tuple[Ranges, tuple[int, int, int | None]]] = []
+        for target, ranges in numbers[state].moves.items():
+            for code in (code for low, high in ranges for code in range(low, high + 1)):
+                if chr(code) in "-.":
+                    after = remainder, 0 if chr(code) == "." else None
+                elif decimals == places:
+                    after = remainder if chr(code) == "0" else too_fine, places
+                else:
+                    after = (remainder * 10 + int(chr(code))) % modulus, None if decimals is None else decimals + 1
+                moves.append((((code, code),), (target, *after)))
+        value = remainder * 10 ** (places - (decimals or 0))
+        divides = [remainder != too_fine and value % divisor == 0 for divisor in (*wanted, *unwanted)]
+        return moves, numbers[state].accepts and divides == [True] * len(wanted) + [False] * len(unwanted)
+
+    return explore((0, 0, None), visit)
+
+
 def _either(options: list[str]) -> str:
-    return f"({' | '.join(options)})"
+    return f"({'|'.join(options)})" if len(options) > 1 else options[0]
 
 
-def _unsigned(first: int, last: int, places: int) -> list[str]:
-    """One alternative for each length of the whole part."""
+def _unsigned(first: int, last: int, places: int, endless: bool) -> list[str]:
     if first > last:
         return []
     low, high = str(first).zfill(places + 1), str(last).zfill(places + 1)
-    return [
-        _between(
-            low if length == len(low) else "1".ljust(length, "0"),
-            high if length == len(high) else "9" * length,
-            length - places,
-        )
-        for length in range(len(low), len(high) + 1)
-    ]
+    if len(low) == len(high):
+        return [_between(low, high, len(low) - places)]
+    shortest, longest = len(low) - places, len(high) - places
+    fraction = rf"(\.[0-9]{{1,{places}}})?" if places else ""
+    options = [_between(low, "9" * len(low), shortest)]
+    if endless or longest - shortest > 1:
+        options.append(rf"[1-9]\d{{{shortest},{'' if endless else longest - 2}}}{fraction}")
+    return options if endless else [*options, _between("1".ljust(len(high), "0"), high, longest)]
 
 
 def _between(low: str, high: str, whole: int) -> str:
@@ -51,7 +114,7 @@ def _between(low: str, high: str, whole: int) -> str:
     if (low, high) == (zeros + "0", nines + "9"):
         if whole < 0:
             return f"[0-9]{{0,{len(low)}}}"
-        fraction = f' ("." [0-9]{{1,{len(low) - whole}}})?' if len(low) > whole else ""
+        fraction = rf"(\.[0-9]{{1,{len(low) - whole}}})?" if len(low) > whole else ""
         return (f"[0-9]{{{whole}}}" if whole else "") + fraction
 
     first, last = int(low[0]), int(high[0])
@@ -67,7 +130,7 @@ def _between(low: str, high: str, whole: int) -> str:
             last -= 1
         if first <= last:
             branches.append((first, last, zeros, nines))
-    body = _either([f"[{start}-{end}] {_between(a, b, whole - 1)}" for start, end, a, b in branches])
+    body = _either([f"[{start}-{end}]{_between(a, b, whole - 1)}" for start, end, a, b in branches])
     if whole == 0:
-        body = f'("." {body})'
-    return body + "?" if whole <= 0 and not low.strip("0") else body
+        body = rf"\.{body}"
+    return f"({body})?" if whole <= 0 and not low.strip("0") else body

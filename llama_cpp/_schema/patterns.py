@@ -1,160 +1,206 @@
-"""GBNF for the inside of a JSON string whose value matches a regular expression."""
+"""GBNF for the texts that fit patterns and have a certain length."""
 
-import importlib
-import re
-import sys
-import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 
-# The standard library has a parser for these, under a name that changed once.
-_parser = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
+from .algebra import Impossible
+from .automata import MOST_STATES, Automaton, Search, TooLarge, distances, explore
+from .reader import Reader
+from .regex import ANY, ANYTHING, END, NOTHING, START, Chars, Choice, Node, Ranges, Repeat, Sequence, parse, subtract
+from .rules import Rules, either, guard, repeat
 
-_Ranges = list[tuple[int, int]]
-
-_LAST = 0x10FFFF
-_SPACES = [(9, 13), (32, 32), (0xA0, 0xA0), (0x1680, 0x1680), (0x2000, 0x200A), (0x2028, 0x2029), (0x202F, 0x202F),
-           (0x205F, 0x205F), (0x3000, 0x3000)]  # fmt: skip
-# Dialects of regular expressions differ on these classes, so each holds only what all of them agree on.
-_NOT_ASCII = (0x80, _LAST)
-_WORD = [(48, 57), (65, 90), (95, 95), (97, 122)]
-_DOUBTFUL = {
-    "DIGIT": [(0x660, 0x1FFF), (0xA620, 0xABFF), (0xFF10, 0xFF19), (0x104A0, 0x1E959), (0x1FBF0, 0x1FBF9)],
-    "WORD": [_NOT_ASCII],
-    "SPACE": [(0x1C, 0x1F), (0x85, 0x85), (0xFEFF, 0xFEFF)],
-}
-_CERTAIN = {"DIGIT": [(48, 57)], "WORD": _WORD, "SPACE": _SPACES}
 _ESCAPES = {'"': '"', "\\": "\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-_NEVER_RAW = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
-_REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
+_SURROGATES = ((0xD800, 0xDFFF),)
+_NEVER_RAW = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C), *_SURROGATES)
+_ASTRAL = ((0x10000, 0x10FFFF),)
+# A set with this many characters is a class, as opposed to text that the pattern dictates.
+_CLASS = 16
+_SHORT = 40  # a longer body gets a rule
 
 
-def repeat(item: str, least: int, most: int | None) -> str:
-    return f"{item}{{{least},{'' if most is None else most}}}"
+class Patterns:
+    def __init__(self, reader: Reader, rules: Rules, escaped: bool) -> None:
+        self._reader, self._rules = reader, rules
+        self._escaped = escaped  # whether the text stands in a JSON string
+        self._characters: dict[Ranges, str] = {}
+        self._made: dict[tuple[object, ...], str | None] = {}
 
+    def text(self, required: Iterable[str], forbidden: Iterable[str], shortest: int, longest: int | None) -> str:
+        """The name of a rule for the texts in which each required pattern is found, and no forbidden one."""
+        required, forbidden = tuple(dict.fromkeys(required)), tuple(dict.fromkeys(forbidden))
+        if (key := (required, forbidden, shortest, longest)) not in self._made:
+            wanted, unwanted = ([self._reader.pattern(text) for text in texts] for texts in (required, forbidden))
+            self._made[key] = self._text(wanted, unwanted, shortest, longest)
+        if name := self._made[key]:
+            return name
+        raise Impossible("no string fits its patterns and lengths")
 
-def _invert(ranges: _Ranges) -> _Ranges:
-    gaps, start = [], 0
-    for low, high in sorted(ranges):
-        if low > start:
-            gaps.append((start, low - 1))
-        start = max(start, high + 1)
-    return [*gaps, (start, _LAST)] if start <= _LAST else gaps
-
-
-def _spell(code: int) -> str:
-    if code < 0x7F and chr(code).isalnum():
-        return chr(code)
-    return f"\\x{code:02X}" if code < 0x100 else f"\\U{code:08X}"
-
-
-def one_character(ranges: _Ranges) -> str:
-    """One character of the set, as JSON writes it."""
-    raw = _invert(_invert(ranges) + _NEVER_RAW)
-    spans = "".join(_spell(low) + (f"-{_spell(high)}" if high > low else "") for low, high in raw)
-    letters = "".join(
-        _spell(ord(letter))
-        for character, letter in _ESCAPES.items()
-        if any(low <= ord(character) <= high for low, high in ranges)
-    )
-    options = ([f"[{spans}]"] if spans else []) + ([f"[\\\\] [{letters}]"] if letters else [])
-    if not ranges:
-        raise re.error("a class matches nothing")
-    if not options:
-        options = [f'"\\\\u{code:04x}"' for low, high in ranges for code in range(low, high + 1)]
-    return options[0] if spans and not letters else f"({' | '.join(options)})"
-
-
-def character_except(characters: Iterable[str]) -> str:
-    return one_character(_invert([(ord(character), ord(character)) for character in characters]))
-
-
-def _class(members: list[tuple[Any, Any]]) -> _Ranges:
-    negated = str(members[0][0]) == "NEGATE"
-    ranges: _Ranges = []
-    for operation, value in members[negated:]:
-        if str(operation) == "CATEGORY":
-            name, inverse = str(value).rpartition("_")[2], "_NOT_" in str(value)
-            category = _CERTAIN[name] + (_DOUBTFUL[name] if inverse != negated else [])
-            ranges += _invert(category) if inverse else category
-        else:
-            ranges.append(value if str(operation) == "RANGE" else (value, value))
-    return _invert(ranges) if negated else ranges
-
-
-class Pattern:
-    """Raises `re.error` for a pattern that is broken or that no grammar can follow."""
-
-    def __init__(self, pattern: str, ignore: Callable[[str], None]) -> None:
-        self._ignore = ignore
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            try:
-                self._tree = _parser.parse(re.sub(r"(?<!\\)\(\?<(?=\w)", "(?P<", pattern))
-            except OverflowError as error:
-                raise re.error(str(error)) from None
-
-    def gbnf(self, shortest: int, longest: int | None) -> str | None:
-        """None if no match has such a length."""
-        least, most = self._tree.getwidth()
-        if longest is not None and least > longest:
+    def _text(self, wanted: list[Node], unwanted: list[Node], shortest: int, longest: int | None) -> str | None:
+        if longest is not None and longest < shortest:
             return None
-        if not shortest and longest is None:
-            return self._sequence(self._tree, True, True)
+        whole = _whole(wanted[0], True, True) if wanted else ANYTHING
+        if len(wanted) < 2 and not unwanted and _is_plain(whole) and (fitted := _fitted(whole, shortest, longest)):
+            return self._rules.add(self._direct(fitted))
+        try:
+            search = Search(wanted, unwanted)
+            try:
+                automaton = search.automaton()
+            finally:
+                self._reader.count(search.work // 200)
+        except TooLarge:
+            self._reader.loosened.add("a look-around, length or second pattern beside a pattern with too many states")
+            return self._rules.add(self._direct(_fitted(whole, shortest, longest) or whole))
+        return self.of_automaton(automaton, shortest, longest)
 
-        # Only a whole match has a known length.
-        if least < shortest or (longest is not None and most > longest):
-            if most < shortest:
-                self._ignore("minLength beside a pattern")
-                return self._sequence(self._tree, True, True)
-            if not self._tighten(least, shortest, longest):
-                self._ignore("minLength or maxLength beside a pattern")
-        return self._sequence(self._tree, False, False)
+    def numeral(self, pattern: str) -> str:
+        if (pattern,) not in self._made:
+            self._reader.count(len(pattern) // 64)
+            self._made[pattern,] = self._rules.add(self._direct(parse(pattern, set())))
+        return str(self._made[pattern,])
 
-    def _tighten(self, least: int, shortest: int, longest: int | None) -> bool:
-        """Move the bounds on length into the pattern, if all that varies is one repeated character."""
-        widths = [_parser.SubPattern(self._tree.state, [node]).getwidth() for node in self._tree]
-        varying = [index for index, (low, high) in enumerate(widths) if low != high]
-        operation, value = self._tree[varying[0]]
-        if len(varying) > 1 or str(operation) not in _REPEATS or value[2].getwidth() != (1, 1):
-            return False
-        low, high, item = value
-        fixed = least - low
-        high = high if longest is None else min(high, longest - fixed)
-        self._tree[varying[0]] = operation, (max(low, shortest - fixed), high, item)
-        return True
+    def _direct(self, node: Node) -> str:
+        """Without its look-arounds."""
+        if isinstance(node, Chars):
+            return self._character(node.ranges)
+        if isinstance(node, Sequence):
+            return " ".join(map(self._direct, node.items)) or '""'
+        if isinstance(node, Choice):
+            return either(list(map(self._direct, node.options)))
+        if isinstance(node, Repeat):
+            item = self._direct(node.item)
+            return repeat(item if isinstance(node.item, Chars) else f"({item})", node.least, node.most)
+        return '""'
 
-    def _sequence(self, nodes: Iterable[tuple[Any, Any]], open_start: bool, open_end: bool) -> str:
-        """A pattern is searched for, so any text may stand at an end that has no anchor."""
-        anything = one_character([(0, _LAST)]) + "*"
-        items = [(str(operation), value) for operation, value in nodes]
-        parts = []
-        for index, (operation, value) in enumerate(items):
-            first, last = open_start and index == 0, open_end and index == len(items) - 1
-            if operation == "BRANCH":
-                parts.append(f"({' | '.join(self._sequence(branch, first, last) for branch in value[1])})")
-            elif operation == "SUBPATTERN":
-                parts.append(f"({self._sequence(value[3], first, last)})")
-            elif operation == "AT" and "BOUNDARY" not in str(value):
-                if ("BEGINNING" in str(value) and index) or ("END" in str(value) and index < len(items) - 1):
-                    self._ignore("an anchor inside a pattern")
-            else:
-                parts += [anything] * first + [self._item(operation, value)] + [anything] * last
-        return " ".join(parts)
+    def of_automaton(self, automaton: Automaton, shortest: int = 0, longest: int | None = None) -> str | None:
+        if not automaton:
+            return None
+        ahead = distances(automaton)
+        least, most = ahead[0]
+        if (longest is not None and least > longest) or (most is not None and most < shortest):
+            return None
+        counts = least < shortest or (longest is not None and (most is None or most > longest))
+        if counts and longest is not None and shortest and longest - shortest < len(automaton):
+            # The lengths of the matches may have gaps, and so narrow a window could fall into one.
+            with suppress(TooLarge):
+                return self.of_automaton(_unrolled(automaton, shortest, longest))
 
-    def _item(self, operation: str, value: Any) -> str:
-        if operation == "LITERAL":
-            return one_character([(value, value)])
-        if operation == "NOT_LITERAL":
-            return one_character(_invert([(value, value)]))
-        if operation == "ANY":
-            return one_character(_invert([(10, 10), (13, 13), (0x2028, 0x2029)]))
-        if operation == "IN":
-            return one_character(_class(value))
-        if operation in _REPEATS:
-            least, most, item = value
-            return repeat(f"({self._sequence(item, False, False)})", least, None if most == _parser.MAXREPEAT else most)
-        if operation in ("ASSERT", "ASSERT_NOT", "AT"):
-            self._ignore("a look-around or word boundary in a pattern")
-            return ""
-        raise re.error("back-references, atomic groups and possessive repeats have no grammar")
+        names = [self._rules.reserve() for _ in automaton]
+        for name, state in zip(names, automaton, strict=True):
+            moves = {target: f"{self._character(ranges)} {names[target]}" for target, ranges in state.moves.items()}
+            plain = " | ".join([*moves.values(), *['""'] * state.accepts])
+            counted = [f"{guard('step', *ahead[target])} {move}" for target, move in moves.items()]
+            self._rules.define(name, " | ".join(counted + [guard("done")] * state.accepts) if counts else plain, plain)
+        return self._rules.add(f"{guard('open', 0, 0, shortest, longest)} {names[0]}", names[0]) if counts else names[0]
+
+    def _character(self, ranges: Ranges) -> str:
+        if ranges not in self._characters:
+            body = either(_spellings(ranges)) if self._escaped else _class(ranges)
+            if self._escaped and not subtract(ANY.ranges, ranges + _SURROGATES):
+                body = "character"
+            self._characters[ranges] = body if len(body) < _SHORT else self._rules.add(body)
+        return self._characters[ranges]
+
+
+def _class(ranges: Iterable[tuple[int, int]]) -> str:
+    def spell(code: int) -> str:
+        if code < 0x7F and chr(code).isalnum():
+            return chr(code)
+        return f"\\x{code:02X}" if code < 0x100 else f"\\u{code:04X}" if code < 0x10000 else f"\\U{code:08X}"
+
+    spans = "".join(spell(low) + (f"-{spell(high)}" if high > low else "") for low, high in ranges)
+    return f"[{spans}]" if spans else r"[^\x00-\U0010FFFF]"
+
+
+def _spellings(ranges: Ranges) -> list[str]:
+    """The ways in which JSON writes a character of the set. Printable ASCII has only its usual one."""
+    raw = subtract(ranges, _NEVER_RAW)
+    short = [(ord(key), ord(letter)) for key, letter in _ESCAPES.items() if not subtract(((ord(key),) * 2,), ranges)]
+    escapes = [_class((letter, letter) for _, letter in short)] if short else []
+    coded = subtract(ranges, ((0x20, 0x7E), *_SURROGATES, *_ASTRAL, *((code, code) for code, _ in short)))
+    # Beside dictated text, a second spelling would end what can be drafted.
+    if coded and (not raw or sum(high + 1 - low for low, high in ranges) >= _CLASS):
+        escapes.append(f'"u" {_hexadecimal(coded, 4)}')
+    if not subtract(_ASTRAL, ranges):
+        escapes.append('"u" pair')
+    return [_class(raw)] * bool(raw or not escapes) + ([f"[\\\\] {either(escapes)}"] if escapes else [])
+
+
+def _hexadecimal(ranges: Ranges, digits: int) -> str:
+    if ranges == ((0, 16**digits - 1),):
+        return f"hex{{{digits}}}" if digits else ""
+    unit = 16 ** (digits - 1)
+    firsts: dict[str, str] = {}
+    for digit in range(16):
+        start, end = digit * unit, (digit + 1) * unit - 1
+        inside = [(max(low, start), min(high, end)) for low, high in ranges if low <= end and high >= start]
+        if inside:
+            rest = _hexadecimal(tuple((low - start, high - start) for low, high in inside), digits - 1)
+            firsts[rest] = firsts.get(rest, "") + f"{digit:X}" + f"{digit:x}" * (digit > 9)
+    return either([f"[{first}] {rest}".rstrip() for rest, first in firsts.items()])
+
+
+def _whole(node: Node, open_start: bool, open_end: bool) -> Node:
+    """A pattern is searched for, so any text may stand at an end that has no anchor. The anchors there go."""
+    if not open_start and not open_end:
+        return node
+    if isinstance(node, Choice):
+        return Choice(tuple(_whole(option, open_start, open_end) for option in node.options))
+    items = list(node.items) if isinstance(node, Sequence) else [node]
+    if open_start and items and items[0] is START:
+        items, open_start = items[1:], False
+    if open_end and items and items[-1] is END:
+        items, open_end = items[:-1], False
+    if open_start and items and isinstance(items[0], Choice) and not _is_plain(items[0]):
+        items[0], open_start = _whole(items[0], True, False), False
+    if open_end and items and isinstance(items[-1], Choice) and not _is_plain(items[-1]):
+        items[-1], open_end = _whole(items[-1], False, True), False
+    return Sequence((*[ANYTHING] * open_start, *items, *[ANYTHING] * open_end)) if node is not NOTHING else ANYTHING
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether it has no look-arounds, and no class that is empty."""
+    if isinstance(node, Sequence | Choice):
+        return all(map(_is_plain, node.items if isinstance(node, Sequence) else node.options))
+    if isinstance(node, Repeat):
+        return _is_plain(node.item)
+    return isinstance(node, Chars) and bool(subtract(node.ranges, _SURROGATES))
+
+
+def _width(node: Node) -> tuple[float, float]:
+    if isinstance(node, Repeat):
+        least, most = _width(node.item)
+        return least * node.least, most and node.most != 0 and most * (node.most or float("inf"))
+    if isinstance(node, Sequence):
+        widths = list(map(_width, node.items))
+        return sum(least for least, _ in widths), sum(most for _, most in widths)
+    if isinstance(node, Choice):
+        widths = list(map(_width, node.options))
+        return min(least for least, _ in widths), max(most for _, most in widths)
+    return (1, 1) if isinstance(node, Chars) else (0, 0)
+
+
+def _fitted(node: Node, shortest: int, longest: int | None) -> Node | None:
+    """The pattern with these bounds on its length, if it has them already or all that varies is one repetition."""
+    least, most = _width(node)
+    if least >= shortest and (longest is None or most <= longest):
+        return node
+    items = list(node.items) if isinstance(node, Sequence) else [node]
+    varying = [index for index, (low, high) in enumerate(map(_width, items)) if low != high]
+    if len(varying) != 1 or not isinstance(run := items[varying[0]], Repeat) or _width(run.item) != (1, 1):
+        return None
+    fixed = int(least) - run.least
+    low, high = max(run.least, shortest - fixed), run.most if longest is None else int(min(most, longest)) - fixed
+    items[varying[0]] = replace(run, least=low, most=high)
+    return Sequence(tuple(items)) if high is None or low <= high else None
+
+
+def _unrolled(automaton: Automaton, shortest: int, longest: int) -> Automaton:
+    def visit(place: tuple[int, int]) -> tuple[list[tuple[Ranges, tuple[int, int]]], bool]:
+        state, length = automaton[place[0]], place[1]
+        moves = [(ranges, (target, length + 1)) for target, ranges in state.moves.items() if length < longest]
+        return moves, state.accepts and length >= shortest
+
+    if longest > MOST_STATES:
+        raise TooLarge
+    return explore((0, 0), visit)

@@ -40,6 +40,8 @@ bool Set::overlaps(uint32_t low, uint32_t high) const {
 
 namespace {
 
+constexpr std::string_view HIDDEN = "#::";
+
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
 bool is_name(char c) { return is_letter(c) || is_digit(c) || c == '-'; }
@@ -127,8 +129,17 @@ class Parser {
         if (!take(expected)) fail(at, std::string("expected ") + expected);
     }
 
+    // The whole head of a rule must follow, so that no comment is taken for one by chance.
+    bool begins_hidden_rule() const {
+        if (peek() != '#' || !at || !is_line_end(text[at - 1]) || text.substr(at, HIDDEN.size()) != HIDDEN) return false;
+        size_t length = HIDDEN.size();
+        while (is_name(peek(length))) length++;
+        return length > HIDDEN.size() && text.substr(at + length, 4) == " ::=";
+    }
+
     void skip_space(bool across_lines) {
         for (bool in_comment = false; peek(); at++) {
+            if (across_lines && begins_hidden_rule()) at += HIDDEN.size();
             const char c = peek();
             in_comment = !is_line_end(c) && (in_comment || c == '#');
             if (!in_comment && c != ' ' && c != '\t' && !(across_lines && is_line_end(c))) return;
@@ -197,6 +208,9 @@ class Parser {
                 const uint32_t inner = add_rule({{}, group.place}, std::move(group.alternatives));
                 open.pop_back();
                 open.back().sequence.push_back({Element::RULE, inner});
+            } else if (read_guard()) {
+                group.sequence.push_back({Element::GUARD, uint32_t(grammar.guards.size() - 1)});
+                group.last_item = group.sequence.size();
             } else if (std::string_view("*+?{").find(peek()) != text.npos) {
                 read_repetition(group, open.size() > 1);
             } else {
@@ -272,6 +286,31 @@ class Parser {
         uint64_t value = 0;
         for (; is_digit(peek()); at++) value = std::min<uint64_t>(value * 10 + uint64_t(peek() - '0'), UNBOUNDED - 1);
         return uint32_t(value);
+    }
+
+    bool read_guard() {
+        // In the order of Guard::Kind.
+        static constexpr std::string_view WORDS[] = {"open", "free", "take", "more", "step", "begin", "end", "done"};
+        if (peek() != '{') return false;
+        const size_t start = at;
+        const auto word = std::find_if(std::begin(WORDS), std::end(WORDS),
+                                       [&](auto known) { return text.substr(at + 1, known.size()) == known; });
+        if (word == std::end(WORDS)) return false;
+        at += 1 + word->size();
+        Guard guard{Guard::Kind(word - WORDS)};
+        for (uint32_t & number : guard.numbers) {
+            skip_space(false);
+            if (is_digit(peek())) number = read_number();
+        }
+        for (skip_space(false); take('"'); skip_space(false)) {
+            std::string json;
+            while (!take('"')) append_utf8(json, read_character(start));
+            guard.texts.add(canonical(json));
+        }
+        expect('}');
+        if (guard.kind == Guard::TAKE && guard.numbers[0] >= text.size()) fail(start, "there is no such slot");
+        grammar.guards.push_back(std::move(guard));
+        return true;
     }
 
     Set read_tokens() {
@@ -354,7 +393,7 @@ class Parser {
                 may_be_empty[rule] = true;
                 todo.insert(todo.end(), waiting[rule].begin(), waiting[rule].end());
                 waiting[rule].clear();
-            } else if (element.min == 0 || (enters && may_be_empty[element.index])) {
+            } else if (element.min == 0 || element.kind == Element::GUARD || (enters && may_be_empty[element.index])) {
                 todo.push_back({rule, index + 1});
             } else if (enters) {
                 waiting[element.index].push_back({rule, index + 1});

@@ -1,9 +1,11 @@
 // GBNF, parsed into flat tables.
 //
 // llama.cpp's own parser prints its errors, drops upper bounds above 2000 and misses some left recursion,
-// and nothing bounds the work of its matcher. The syntax here is the same.
+// and nothing bounds the work of its matcher. The syntax here is the same, with guards added. A line that begins
+// with `#::` is a rule here and a comment there, so one text can serve both.
 #pragma once
 
+#include "guards.h"
 #include "llama.h"
 
 #include <cstdint>
@@ -13,8 +15,6 @@
 #include <vector>
 
 namespace gbnf {
-
-constexpr uint32_t UNBOUNDED = UINT32_MAX;
 
 // Code points or token ids, as sorted, disjoint, inclusive ranges.
 struct Set {
@@ -27,10 +27,10 @@ struct Set {
 
 // One item of a sequence. Repetitions are counted while matching, so a bound costs nothing.
 struct Element {
-    enum Kind : uint8_t { END, RULE, CHARS, TOKENS };
+    enum Kind : uint8_t { END, RULE, CHARS, TOKENS, GUARD };
 
     Kind kind = END;
-    uint32_t index = 0;  // into Grammar::rules or Grammar::sets
+    uint32_t index = 0;  // into Grammar::rules, sets or guards
     uint32_t min = 1;
     uint32_t max = 1;
 };
@@ -39,6 +39,7 @@ struct Grammar {
     std::vector<Element> elements;             // sequences, each closed by END
     std::vector<std::vector<uint32_t>> rules;  // for each rule, where its alternatives start
     std::vector<Set> sets;
+    std::vector<Guard> guards;
     Set named_tokens;  // these match by id only, never by their text
     uint32_t root = 0;
 };

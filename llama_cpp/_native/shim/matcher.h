@@ -2,6 +2,7 @@
 //
 // A state is the set of parse stacks that the text so far leaves open. Stacks share their tails, and states and the
 // moves between them are made on first use and kept, so testing a token is mostly a table look-up for each byte.
+// Each stack carries the scope that its guards work on.
 #pragma once
 
 #include "grammar.h"
@@ -32,9 +33,10 @@ class Matcher {
     struct Branch {
         uint32_t state = 0;   // 0 if there is none; valid until the next token is accepted
         std::string forced;   // the text on the way there
-        std::string options;  // the ASCII characters that may follow, then OTHER and END if they apply
+        std::string options;  // the ASCII characters that may follow, then OTHER and END if they apply; then, inside
+                              // a key, KEY and the rest of each of the first few keys that it can become
     };
-    static constexpr char OTHER = '\x80', END = '\xFF';
+    static constexpr char OTHER = '\x80', END = '\xFF', KEY = '\xFE';
 
     // Looks past `text`, from an earlier branch's state or, with 0, from the text so far. Accepts nothing.
     Branch look_ahead(uint32_t state, std::string_view text);
@@ -44,6 +46,10 @@ class Matcher {
     static constexpr Id BOTTOM = 0;  // the empty stack
     static constexpr Id DEAD = 0;    // the state without stacks
     static constexpr Id UNKNOWN = UINT32_MAX;
+    static constexpr Id BY_TEXT = UNKNOWN - 1;  // a move through {begin} or {end} depends on more than its state
+    // In place of a frame's element. A LEAVE frame holds the scope to go back to. A JOIN frame stands for two
+    // stacks, `count` and `below`.
+    static constexpr uint32_t LEAVE = UINT32_MAX, JOIN = LEAVE - 1;
     static constexpr uint32_t ASCII = 128;
     enum Verdict : uint8_t { UNTRIED, REFUSED, POSSIBLE };
 
@@ -51,15 +57,16 @@ class Matcher {
     struct Frame {
         uint32_t element, count;
         Id below;
+        Id scope = 0;  // a frame further down has none, and takes over that of the frame above it
 
         bool operator==(const Frame & other) const {
-            return element == other.element && count == other.count && below == other.below;
+            return element == other.element && count == other.count && below == other.below && scope == other.scope;
         }
     };
     struct FrameHash {
         size_t operator()(const Frame & frame) const {
             const uint64_t mixed = (frame.element * 0x9E3779B97F4A7C15u + frame.count) * 0xC2B2AE3D27D4EB4Fu;
-            return size_t(mixed >> 32) + frame.below;
+            return size_t(mixed >> 32) + frame.below + size_t(frame.scope) * 0x9E3779B1u;
         }
     };
 
@@ -99,9 +106,18 @@ class Matcher {
     std::vector<State> states;
     std::map<std::vector<Id>, Id> state_ids;
     std::unordered_map<uint64_t, Id> wide_moves;
+    std::vector<const Scope *> scopes;
+    std::map<Scope, Id> scope_ids;
     uint64_t stored = 0;  // the work that went into these tables since they were last cleared
     Position here;
     std::array<Verdict, 256> first_verdicts{};  // at `here`
+    std::vector<std::pair<Id, std::string>> branches;  // each one's state, and the text from `here` to it
+
+    bool keeps_text = false;  // whether the grammar has {begin} or {end}
+    std::string said;         // the accepted text, then the text being tried
+    size_t accepted = 0;
+    bool read_text = false;   // whether the last expansion did
+    std::map<std::pair<Id, std::string>, Id> moves_by_text;  // from a state, with the text being tried
 
     std::string_view piece(llama_token token) const {
         const size_t start = piece_starts[size_t(token)];
@@ -115,18 +131,24 @@ class Matcher {
 
     Id intern(Frame frame);
     Id intern(std::vector<Id> stacks);
-    Id push(uint32_t element, Id below);
+    Id intern(Scope scope);
+    Id push(uint32_t element, Id below, Id scope);
+    Id resume(Id stack, Id scope);
     Id advance(Frame frame);
+    void pass_guard(Frame frame, std::vector<Id> & todo);
+    void join_scopes(std::vector<Id> & stacks);
     Id expand(std::vector<Id> todo);
     std::vector<Id> matching(Id state, Element::Kind kind, uint32_t low, uint32_t high);
     std::vector<Id> advanced(Id state, Element::Kind kind, uint32_t value);
     uint32_t class_of(uint32_t code_point) const;
     Id move(Id state, uint32_t code_point);
     bool may_finish(Position position);
+    bool may_be_new(Position position);
     Id move_by_id(Id state, uint32_t token, bool named);
     Outcome after(llama_token token, std::string_view text);
     bool test(llama_token token);
     Set expected(Id state, Element::Kind kind);
+    std::string keys(Id state);
 };
 
 }  // namespace gbnf

@@ -1,0 +1,280 @@
+"""Reads the regular expressions of ECMA-262, by code points as under its flag `u`.
+
+Schemas also come from Python and Rust, so their spellings are read where ECMA-262 gives them no other use.
+"""
+
+import functools
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+Ranges = tuple[tuple[int, int], ...]  # of code points: sorted, apart and inclusive
+LAST = 0x10FFFF
+
+
+@dataclass(frozen=True)
+class Chars:
+    ranges: Ranges
+
+
+@dataclass(frozen=True, eq=False)
+class Sequence:
+    items: tuple["Node", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    options: tuple["Node", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    item: "Node"
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Ahead:
+    item: "Node"
+    negated: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Behind:
+    item: Chars
+    negated: bool
+
+
+Node = Chars | Sequence | Choice | Repeat | Ahead | Behind
+
+
+def invert(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    gaps, start = [], 0
+    for low, high in sorted(ranges):
+        if low > start:
+            gaps.append((start, low - 1))
+        start = max(start, high + 1)
+    return (*gaps, (start, LAST)) if start <= LAST else tuple(gaps)
+
+
+def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    return invert(invert(ranges))
+
+
+def subtract(ranges: Ranges, others: Iterable[tuple[int, int]]) -> Ranges:
+    return invert((*invert(ranges), *others))
+
+
+def _spans(ends: str) -> Ranges:
+    return union(zip(map(ord, ends[::2]), map(ord, ends[1::2]), strict=True))
+
+
+ANY = Chars(((0, LAST),))
+ANYTHING, NOTHING = Repeat(ANY, 0, None), Sequence(())
+START, END = Behind(ANY, True), Ahead(ANY, True)
+
+_WORD = Chars(_spans("09AZ__az"))
+_LINE_ENDS = _spans("\n\n\r\r\u2028\u2029")
+_SPACES = _spans("\t\r  \xa0\xa0\u1680\u1680\u2000\u200a\u2028\u2029\u202f\u202f\u205f\u205f\u3000\u3000\ufeff\ufeff")
+_CLASSES = {"d": _spans("09"), "w": _WORD.ranges, "s": _SPACES}
+_CONTROLS = dict(zip("bfnrtv0", "\b\f\n\r\t\v\0", strict=True))
+_ASSERTIONS: dict[str, Node] = {
+    **dict.fromkeys(("^", r"\A"), START),
+    **dict.fromkeys(("$", r"\Z", r"\z"), END),
+    **{
+        name: Choice(tuple(Sequence((Behind(_WORD, side), Ahead(_WORD, side != differ))) for side in (False, True)))
+        for name, differ in ((r"\b", True), (r"\B", False))
+    },
+}
+_PROPERTIES = {
+    "letter": "L", "uppercaseletter": "Lu", "lowercaseletter": "Ll", "lc": "Lu Ll Lt", "mark": "M", "number": "N",
+    "decimalnumber": "Nd", "digit": "Nd", "punctuation": "P", "punct": "P", "symbol": "S", "separator": "Z",
+    "spaceseparator": "Zs", "control": "Cc", "cntrl": "Cc", "currencysymbol": "Sc", "other": "C",
+}  # fmt: skip
+
+_ASSERTION = re.compile(r"[$^]|\\[AZzbB]")
+_QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d+)(,(\d*))?\})[?+]?", re.ASCII)
+_GROUP = re.compile(r"\((?:\?(?:(?P<look><?[=!])|P?<(?P<name>[\w$]+)>|(?P<flags>[a-z]*)(?:-(?P<off>[a-z]+))?:|>))?")
+_FLAGS = re.compile(r"\(\?([imsu]+)\)")
+_REFERENCE = re.compile(r"\\([1-9]\d*)|\\k<([\w$]+)>|\(\?P=(\w+)\)")
+_PROPERTY = re.compile(r"([pP])(?:\{(?:gc=|General_Category=)?([^}]*)\}|([CLMNPSZ]))")
+_CODE = re.compile(r"[ux]\{([\da-fA-F]{1,6})\}|u([\da-fA-F]{4})|x([\da-fA-F]{2})", re.ASCII)
+_PAIR = re.compile(r"u(d[89ab][\da-f]{2})\\u(d[c-f][\da-f]{2})", re.ASCII | re.IGNORECASE)
+_CONTROL = re.compile(r"c([A-Za-z])")
+_RANGE = re.compile(r"-(?=[^\]])")
+
+
+@functools.cache
+def _categories() -> dict[str, list[tuple[int, int]]]:
+    found: dict[str, list[tuple[int, int]]] = {}
+    start = 0
+    for name, run in itertools.groupby(map(unicodedata.category, map(chr, range(LAST + 1)))):
+        found.setdefault(name, []).append((start, (start := start + len(list(run))) - 1))
+    return found
+
+
+@functools.cache
+def _case_pairs() -> list[tuple[int, int]]:
+    cased = (code for name in ("Lu", "Ll") for low, high in _categories()[name] for code in range(low, high + 1))
+    return [
+        (code, ord(other))
+        for code in cased
+        if len(other := chr(code).swapcase()) == 1 and (code < 128) == other.isascii()
+    ]
+
+
+def _property(name: str) -> Ranges | None:
+    plain = name.replace("_", "").lower()
+    if plain in ("any", "ascii"):
+        return ((0, LAST if plain == "any" else 0x7F),)
+    wanted = tuple(_PROPERTIES.get(plain, name).split())
+    return union(span for known, spans in _categories().items() if known.startswith(wanted) for span in spans) or None
+
+
+def exactly(texts: Iterable[str]) -> str:
+    """The pattern that matches these texts and no others."""
+    return f"^(?:{'|'.join(map(re.escape, texts))})$"
+
+
+def parse(pattern: str, loosened: set[str]) -> Node:
+    """Raises `re.error` if it is broken. What no automaton can follow matches more, and is named in `loosened`."""
+    parser = _Parser(pattern, loosened)
+    node = parser.choice()
+    if parser.at < len(pattern):
+        raise parser.error("unbalanced parenthesis")
+    return node
+
+
+class _Parser:
+    def __init__(self, text: str, loosened: set[str]) -> None:
+        self.at = 0
+        self._text, self._loosened = text, loosened
+        self._flags: set[str] = set()
+        self._groups: dict[str, Node] = {}
+        self._n_groups = self._guesses = 0
+
+    def error(self, reason: str) -> re.error:
+        return re.error(f"{reason} at position {self.at}")
+
+    def choice(self) -> Node:
+        options = [self._sequence()]
+        while self._take("|"):
+            options.append(self._sequence())
+        return Choice(tuple(options)) if len(options) > 1 else options[0]
+
+    def _take(self, text: str) -> bool:
+        found = self._text.startswith(text, self.at)
+        self.at += found * len(text)
+        return found
+
+    def _match(self, form: re.Pattern[str]) -> re.Match[str] | None:
+        if match := form.match(self._text, self.at):
+            self.at = match.end()
+        return match
+
+    def _loosen(self, what: str) -> None:
+        self._loosened.add(f"{what} in a pattern")
+        self._guesses += 1
+
+    def _sequence(self) -> Node:
+        items: list[Node] = []
+        while self._text[self.at : self.at + 1] not in "|)":
+            item = self._atom()
+            if count := self._match(_QUANTIFIER):
+                least = int(count[2] or count[1] == "+")
+                most = 1 if count[1] == "?" else int(count[4]) if count[4] else None if count[1] or count[3] else least
+                if most is not None and most < least:
+                    raise self.error("a repetition runs backwards")
+                item = Repeat(item, least, most)
+            items += item.items if isinstance(item, Sequence) else [item]
+        return items[0] if len(items) == 1 else Sequence(tuple(items))
+
+    def _atom(self) -> Node:
+        if match := self._match(_ASSERTION):
+            if "m" in self._flags and match[0] in "^$":
+                return (Behind if match[0] == "^" else Ahead)(Chars(invert(_LINE_ENDS)), True)
+            return _ASSERTIONS[match[0]]
+        if match := self._match(_FLAGS):
+            self._flags = self._flags | set(match[1])
+            return NOTHING
+        if match := self._match(_REFERENCE):
+            self._loosen("a back-reference")
+            group = self._groups.get(match[match.lastindex or 0])
+            return group if isinstance(group, Chars) else ANYTHING
+        if match := self._match(_GROUP):
+            return self._group(match)
+        if self._match(_QUANTIFIER):
+            raise self.error("nothing to repeat")
+        if self._take("."):
+            return ANY if "s" in self._flags else Chars(invert(_LINE_ENDS))
+        if not self._take("["):
+            return Chars(self._either_case(self._character()))
+
+        guesses, negated = self._guesses, self._take("^")
+        members: list[tuple[int, int]] = []
+        while not self._take("]"):
+            first = self._character()
+            if not self._match(_RANGE):
+                members += first
+            elif len(ends := {*first, *(last := self._character())}) > 2 or any(low < high for low, high in ends):
+                members += [*first, (45, 45), *last]  # as in [\w-.]
+            elif first > last:
+                raise self.error("a range runs backwards")
+            else:
+                members.append((first[0][0], last[0][0]))
+        ranges = self._either_case(union(members))
+        return ANY if self._guesses > guesses else Chars(invert(ranges) if negated else ranges)
+
+    def _group(self, opening: re.Match[str]) -> Node:
+        captures = bool(opening[0] == "(" or opening["name"])
+        self._n_groups += captures
+        number, guesses, flags = self._n_groups, self._guesses, self._flags
+        self._flags = (flags | set(opening["flags"] or "")) - set(opening["off"] or "")
+        inner = self.choice()
+        self._flags = flags
+        if not self._take(")"):
+            raise self.error("missing )")
+        if captures:
+            self._groups[str(number)] = self._groups[opening["name"]] = inner
+        if not (look := opening["look"]):
+            return inner
+        if self._guesses > guesses:
+            return NOTHING  # to negate a guess would forbid too much
+        if look[0] != "<":
+            return Ahead(inner, look == "!")
+        if isinstance(inner, Chars):
+            return Behind(inner, look == "<!")
+        self._loosen("a look-behind of several characters")
+        return NOTHING
+
+    def _either_case(self, ranges: Ranges) -> Ranges:
+        if "i" not in self._flags:
+            return ranges
+        others = [other for code, other in _case_pairs() if any(low <= code <= high for low, high in ranges)]
+        return union((*ranges, *zip(others, others, strict=True)))
+
+    def _character(self) -> Ranges:
+        escaped = self._take("\\")
+        if self.at == len(self._text):
+            raise self.error("the pattern ends too soon")
+        if escaped and (match := self._match(_PROPERTY)):
+            if ranges := _property(match[2] or match[3] or "?"):
+                return invert(ranges) if match[1] == "P" else ranges
+            self._loosen(f"\\{match[0][:40]}")
+            return ANY.ranges
+        if escaped and (match := self._match(_PAIR)):
+            code = ord(bytes.fromhex(match[1] + match[2]).decode("utf-16-be"))
+        elif escaped and (match := self._match(_CODE)):
+            code = min(int(match[match.lastindex or 0], 16), LAST)
+        elif escaped and (match := self._match(_CONTROL)):
+            code = ord(match[1]) % 32
+        else:
+            letter = self._text[self.at]
+            self.at += 1
+            if escaped and letter in "dwsDWS":
+                return _CLASSES[letter] if letter.islower() else invert(_CLASSES[letter.lower()])
+            code = ord(_CONTROLS.get(letter, letter) if escaped else letter)
+        return ((code, code),)
