@@ -156,7 +156,9 @@ def schema_of(response_format: Any) -> Schema | None:
     if response_format is None:
         return None
     if isinstance(response_format, type) and hasattr(response_format, "model_json_schema"):
-        return dict(response_format.model_json_schema())
+        from .._schema.pydantic_models import schema_of_model  # Pydantic is optional
+
+        return schema_of_model(response_format)
     if not isinstance(response_format, Mapping):
         raise ArgumentTypeError(
             f"response_format must be a dict or a Pydantic model class, not {type(response_format).__name__}."

@@ -73,7 +73,7 @@ def as_grammar(grammar: Any) -> Grammar | None:
     return Grammar(grammar._grammar, getattr(grammar, "_root", "root"))
 
 
-def schema_to_gbnf(schema: Any, prop_order: list[str] | None = None, **options: bool) -> str:
+def schema_to_gbnf(schema: Any, prop_order: list[str] | None = None, **options: Any) -> str:
     """A grammar whose texts are valid under `schema`, which is JSON text or what that text parses to.
 
     `options` are fields of the converter's `Options`.

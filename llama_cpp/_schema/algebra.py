@@ -39,12 +39,15 @@ OURS_BY_TYPE = {
     "number": ("#multiple", "#indivisible"),
 }
 _OURS = frozenset(("#not", "#cases")).union(*OURS_BY_TYPE.values())
+_FORMAT_BOUNDS = ("formatMinimum", "formatMaximum", "formatExclusiveMinimum", "formatExclusiveMaximum")
+IGNORED = ("$dynamicRef", "$recursiveRef", *_FORMAT_BOUNDS)
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _COUNTS = tuple(side + noun for side in ("min", "max") for noun in ("Items", "Length", "Properties", "Contains"))
 _SUBSCHEMAS = ("items", "additionalProperties", "propertyNames", "unevaluatedProperties", "unevaluatedItems")
 _SHAPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("const", "not", "if", "then", "else", "contains", "additionalItems", *_SUBSCHEMAS), object),
-    **dict.fromkeys(("$ref", "$dynamicRef", "$recursiveRef", "pattern", "format"), str),
+    **dict.fromkeys(("$ref", "pattern", "format"), str),
+    **dict.fromkeys(IGNORED, object),
     **dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "required", "prefixItems"), list),
     **dict.fromkeys((*_BOUNDS, *_COUNTS, "multipleOf"), (int, float)),
     **dict.fromkeys(("properties", "patternProperties", *_DEPENDENCIES), dict),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from .algebra import Impossible, Schema, both, identity, with_other_keys
-from .automata import Search, TooLarge
+from .automata import TooLarge
 from .negation import possible_types
 from .reader import Reader
 from .rules import Rules, constant, either, guard, repeat
@@ -90,7 +90,14 @@ def object_rule(converter: Converter, schema: Schema) -> str:
 
 def _other_members(converter: Converter, schema: Schema, also: Any) -> Iterator[tuple[str, str]]:
     """Rules for the keys that are not declared, each with that of its value, which also fits `also`."""
-    reader = converter.reader
+    for naming, part in other_keys(converter.reader, schema, also):
+        step = "patternProperties" if "#keys" in schema else "additionalProperties"
+        if (value := converter.optional(part, step)) and (key := converter.optional(naming, "propertyNames")):
+            yield key, value
+
+
+def other_keys(reader: Reader, schema: Schema, also: Any) -> Iterator[tuple[Any, Any]]:
+    """The same as schemas."""
     groups, rest = schema.get("#keys", ()), schema.get("additionalProperties", True)
     if rest is False:
         return
@@ -100,9 +107,8 @@ def _other_members(converter: Converter, schema: Schema, also: Any) -> Iterator[
         kinds = [(True,), (False,)]
     elif patterns:
         try:
-            search = Search(map(reader.pattern, patterns))
-            kinds = sorted(search.combinations())
-            reader.count(search.work // 200)
+            with reader.search(patterns) as search:
+                kinds = sorted(search.combinations())
         except TooLarge:
             reader.loosened.add("patternProperties whose patterns have too many states")
             kinds = [tuple(pattern == one or None for pattern in patterns) for one in (*patterns, None)]
@@ -113,10 +119,8 @@ def _other_members(converter: Converter, schema: Schema, also: Any) -> Iterator[
         parts = [rest, also]
         for _, described, others in groups:
             parts += [described[pattern] for pattern in like if pattern in described] or [others] * (others is not None)
-        if value := converter.optional(both(*parts), "patternProperties" if like else "additionalProperties"):
-            text = {"type": "string", "#like": like, "#unlike": unlike} if patterns else {"type": "string"}
-            if key := converter.optional(both(text, schema.get("propertyNames", True)), "propertyNames"):
-                yield key, value
+        text = {"type": "string", "#like": like, "#unlike": unlike} if patterns else {"type": "string"}
+        yield both(text, schema.get("propertyNames", True)), both(*parts)
 
 
 def _strangers(converter: Converter, schema: Schema, names: list[str]) -> list[tuple[str, str]]:

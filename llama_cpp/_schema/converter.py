@@ -9,16 +9,17 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 from .._errors import GrammarError, SchemaSyntaxError
 from .._limits import limits
 from . import containers, numbers
 from .algebra import KEYWORDS_BY_TYPE, OURS_BY_TYPE, Impossible, Invalid, Schema, TooCostly, both, sealed
-from .automata import TooLarge
+from .automata import MOST_STATES, TooLarge
 from .negation import Inexpressible, disjoint, failures, overlaps
 from .patterns import Patterns
 from .reader import CHOICES, Reader
@@ -35,7 +36,6 @@ _COMPOSED = ("$ref", "allOf", "#not", *CHOICES)
 _ALTERNATIVES = 128
 # Deeper than this a reference waits its turn, since chains of them may have any length.
 _EAGER_DEPTH = 24
-_PASSES = 10
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Options:
     lenient: bool = False  # loosen what is broken, and do not raise
     portable: bool = False  # llama.cpp's own matcher can read the text too
     indented: bool = False
+    converter: "Callable[[Reader, Options, dict[str, str]], Converter] | None" = None  # for a notation other than JSON
     negates: bool = True  # False once negation has proved too costly
     forgives: bool = False  # True once a lenient schema has proved impossible
 
@@ -72,15 +73,17 @@ def convert_parts(document: Schema, parts: Mapping[str, Any], texts: Mapping[str
 
 
 def _run(document: Any, roots: Mapping[str, Any], texts: Mapping[str, str], options: Options) -> tuple[str, set[str]]:
-    references = References(document)
+    references = References(document, by_draft=options.open_objects)
     impossible: dict[str, str] = {}
-    for _ in range(_PASSES):
-        converter = _Converter(Reader(references, options.lenient), options, impossible)
+    reader = Reader(references, options.lenient)
+    while True:  # each pass counts against the limits
+        converter = (options.converter or Converter)(reader, options, impossible)
         try:
             if grammar := converter.run(roots, texts):
-                return grammar, converter.reader.loosened
+                return grammar, reader.loosened
         except (Invalid, RecursionError, OverflowError, ValueError) as error:
-            if isinstance(error, TooCostly | RecursionError) and converter.negated:
+            if isinstance(error, TooCostly | RecursionError) and converter.negated and options.negates:
+                reader = Reader(references, options.lenient)
                 options, impossible = replace(options, negates=False), {}
             elif isinstance(error, Impossible) and options.lenient and not options.forgives:
                 options, impossible = replace(options, forgives=True), {}
@@ -88,7 +91,6 @@ def _run(document: Any, roots: Mapping[str, Any], texts: Mapping[str, str], opti
                 raise GrammarError("The JSON schema, or a value or pattern in it, is nested too deeply") from None
             else:
                 raise GrammarError(f"Invalid JSON schema at {'/'.join(converter.path)[-300:]}: {error}") from None
-    raise GrammarError(f"Invalid JSON schema: {next(iter(impossible.values()))}")
 
 
 def _load(schema: Any) -> Any:
@@ -111,7 +113,7 @@ def _load(schema: Any) -> Any:
         raise GrammarError(f"The JSON schema cannot be read: {error}") from None
 
 
-class _Converter:
+class Converter:
     """Each method that builds gives the name of a rule, or raises `Impossible`."""
 
     def __init__(self, reader: Reader, options: Options, impossible: dict[str, str]) -> None:
@@ -129,6 +131,7 @@ class _Converter:
         self._here: tuple[str, ...] = ()  # the unfinished schemas of the value at hand
         self._start = 0  # in `path`, of the last reference
         self._misled = False
+        self._numbers: dict[tuple[Any, ...], str | None] = {}
 
     def run(self, roots: Mapping[str, Any], texts: Mapping[str, str]) -> str | None:
         """None if a rule proved impossible after it was used. The next pass knows that from the start."""
@@ -195,9 +198,9 @@ class _Converter:
         if key not in self._names:
             self._names[key] = self.rules.reserve()
             self._unfinished[key] = False
-            if len(self.path) < _EAGER_DEPTH or "$ref" not in schema or self._here:
+            if len(self.path) < _EAGER_DEPTH or '"$ref"' not in key or self._here:
                 return self._finish(key, schema)
-            self._pending.append((key, schema, schema["$ref"], self._bare))
+            self._pending.append((key, schema, schema.get("$ref") or "/".join(self.path)[-300:], self._bare))
         if key in self._unfinished:
             self._unfinished[key] = True
         return self._names[key]
@@ -205,7 +208,7 @@ class _Converter:
     def _finish(self, key: str, schema: Schema) -> str:
         here, start = self._here, self._start
         self._here = (*here, key)
-        if "$ref" in schema and len(self.path) < _EAGER_DEPTH:
+        if "$ref" in schema:
             self._start = len(self.path) - 1
         try:
             return self.rules.define(self._names[key], self._build(self.reader.flatten(schema), _ALTERNATIVES))
@@ -220,7 +223,9 @@ class _Converter:
     def _build(self, schema: Schema, room: int) -> str:
         if "enum" in schema:
             values = [value for value in schema["enum"] if fits_beside_enum(self.reader, value, schema)]
-            return self._union([constant(value, self._bare) for value in values], "enum")
+            spellings = [constant(value, self._bare) for value in values]
+            spellings += (constant(int(value)) for value in values if isinstance(value, float) and value.is_integer())
+            return self._union(spellings, "enum")
         if schema.keys() & {"oneOf", "anyOf"}:
             return self._choice(dict(schema), room)
         if schema.get("#cases"):
@@ -248,6 +253,9 @@ class _Converter:
         if name == "array":
             return containers.array_rule(self, schema)
         return self._string(schema) if name == "string" else self._number(schema)
+
+    def _negates(self) -> bool:
+        return self._options.negates and self.reader.has_room()
 
     def _union(self, choices: Sequence[str | None], keyword: str) -> str:
         if not any(choices):
@@ -280,7 +288,7 @@ class _Converter:
 
         if key == "anyOf":
             return self._union([attempt(index) for index in range(len(choices))], key)
-        if not self._options.negates:
+        if not self._negates():
             self.reader.loosened.add("that only one branch of oneOf fits")
             return self._union([attempt(index) for index in range(len(choices))], key)
         self.negated = True
@@ -298,7 +306,7 @@ class _Converter:
         cases = list(schema.pop("#cases"))
         while cases:
             keyword, options = cases.pop(0)
-            if self._options.negates and room >= len(options):
+            if self._negates() and room >= len(options):
                 return self._split({**schema, "#cases": tuple(cases)}, options, keyword, room)
             self.reader.loosened.add(keyword)
         return self._build(schema, room)
@@ -313,12 +321,11 @@ class _Converter:
             if negated is None or disjoint(self.reader, schema, negated):
                 continue
             with suppress(Inexpressible):
-                ways = [
-                    way
-                    for way in failures(self.reader, schema, negated)
-                    if not disjoint(self.reader, schema, self.reader.flat(way))
-                ]
-                if self._options.negates and len(ways) <= room:
+                if not self._negates():
+                    raise Inexpressible
+                ways = list(failures(self.reader, schema, negated))
+                ways = [way for way in ways if not disjoint(self.reader, schema, self.reader.flat(way))]
+                if len(ways) <= room:
                     return self._split({**schema, "#not": tuple(excluded)}, ways, "not", room)
             self.reader.loosened.add("an intricate not, if or oneOf")
         return self._build(schema, room)
@@ -333,30 +340,32 @@ class _Converter:
     def _number(self, schema: Schema) -> str:
         whole = schema["type"] == ["integer"]
         low, high = bounds_of(schema, whole)
-        if not (pattern := numbers.bounded(low, high, whole)):
-            raise Impossible("no number lies between its bounds")
-        of, but_not = (list(map(numbers.exact, schema.get(key, ()))) for key in OURS_BY_TYPE["number"])
+        of, but_not = (frozenset(map(numbers.exact, schema.get(key, ()))) for key in OURS_BY_TYPE["number"])
         if whole:
-            of = [divisor.numerator for divisor in of if divisor.numerator > 1]
-        if of or but_not:
-            if name := self._multiples(low, high, whole, of, but_not):
-                return self.rules.add(f"{name} after")
-            self.reader.loosened.add("multipleOf with too many remainders")
-        if low is None and high is None:
-            return "integer" if whole else "number"
-        spellings = "|".join([pattern, *([] if whole else numbers.scientific(low, high))])
-        return self.rules.add(f"{self._patterns.numeral(spellings)} after")
+            of = frozenset(Fraction(divisor.numerator) for divisor in of if divisor.numerator > 1)
+        if (key := (low, high, whole, of, but_not)) not in self._numbers:
+            self._numbers[key] = self._numeral(*key)
+        if name := self._numbers[key]:
+            return self.rules.add(f"{name} after")
+        raise Impossible("no number lies between its bounds" + " and is such a multiple" * bool(of or but_not))
 
-    def _multiples(
-        self, low: float | None, high: float | None, whole: bool, of: list[Any], but_not: list[Any]
+    def _numeral(
+        self, low: float | None, high: float | None, whole: bool, of: Set[Fraction], but_not: Set[Fraction]
     ) -> str | None:
-        with suppress(TooLarge):
-            automaton = numbers.multiples(low, high, whole, of, but_not)
-            self.reader.count(len(automaton))
-            if name := self._patterns.of_automaton(automaton):
-                return name
-            raise Impossible("no multiple lies between its bounds")
-        return None
+        if not (pattern := numbers.bounded(low, high, whole)):
+            return None
+        self.reader.count(len(pattern) // 32)
+        if of or but_not:
+            try:
+                if not self.reader.has_room():
+                    raise TooLarge
+                automaton = numbers.multiples(low, high, whole, of, but_not)
+                self.reader.count(len(pattern) // 4 + len(automaton) * 2)
+                return self._patterns.of_automaton(automaton)
+            except TooLarge:
+                self.reader.count(MOST_STATES)
+                self.reader.loosened.add("multipleOf with too many remainders")
+        return self._patterns.numeral("|".join([pattern, *([] if whole else numbers.scientific(low, high))]))
 
     def _string(self, schema: Schema) -> str:
         lengths = schema.get("minLength", 0), schema.get("maxLength")

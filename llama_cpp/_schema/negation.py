@@ -1,5 +1,6 @@
 """The ways in which a value can fail a schema, for `not`, `oneOf`, `if` and dependencies."""
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
@@ -15,6 +16,7 @@ _OPPOSITES = {
     "minimum": "exclusiveMaximum", "exclusiveMaximum": "minimum",
     "maximum": "exclusiveMinimum", "exclusiveMinimum": "maximum",
 }  # fmt: skip
+_WORDS = re.compile(r"\^(?:([\w-]+)|\(([\w|-]+)\))\$")
 _NOUNS = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
@@ -30,18 +32,28 @@ def possible_types(flat: Schema) -> set[str]:
     return names
 
 
+def _values(flat: Schema) -> list[Any] | None:
+    """All that may fit, if the schema lists them."""
+    if "enum" not in flat and flat.get("type") == ["string"] and (words := _WORDS.fullmatch(flat.get("pattern", ""))):
+        return (words[1] or words[2]).split("|")
+    return flat.get("enum")
+
+
 def disjoint(reader: Reader, first: Schema | None, second: Schema | None, depth: int = 0) -> bool:
     """True only if no value fits both. It sees types, enums and required properties."""
     if first is None or second is None or not (shared := possible_types(first) & possible_types(second)):
         return True
-    if "enum" in first and "enum" in second:
-        reader.count((len(first["enum"]) + len(second["enum"])) // 32)
-        return set(map(identity, first["enum"])).isdisjoint(map(identity, second["enum"]))
+    if (ours := _values(first)) and (theirs := _values(second)):
+        reader.count((len(ours) + len(theirs)) // 32)
+        return set(map(identity, ours)).isdisjoint(map(identity, theirs))
     if shared != {"object"} or depth == _DEPTH:
         return False
     for name in dict.fromkeys((*first.get("required", ()), *second.get("required", ()))):
-        a, b = (reader.flat(reader.value_of(side, name)) for side in (first, second))
-        if disjoint(reader, a, b, depth + 1):
+        reader.count(depth)
+        a, b = (reader.value_of(side, name) for side in (first, second))
+        if a is False or b is False:
+            return True
+        if a is not True and b is not True and disjoint(reader, reader.flat(a), reader.flat(b), depth + 1):
             return True
     return False
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Set
 from fractions import Fraction
 
 from .automata import Automaton, Search, explore
@@ -11,6 +11,8 @@ from .rules import DIGITS, PLACES
 
 _FINEST = 340  # places that reach below the smallest double
 _EXPONENTS = 307
+# In a multiple: the state for its bounds, ten times the remainder, the digits after the point, whether it may end.
+_Place = tuple[int, int, int | None, bool]
 _PLACES = re.compile(r"(\[0-9]\{[01],)\d+}")  # only the digits after the point have such counts
 
 
@@ -56,7 +58,7 @@ def scientific(low: float | None, high: float | None) -> list[str]:
 
 
 def multiples(
-    low: float | None, high: float | None, whole: bool, of: Sequence[Fraction], but_not: Sequence[Fraction]
+    low: float | None, high: float | None, whole: bool, of: Set[Fraction], but_not: Set[Fraction]
 ) -> Automaton:
     """The numbers between the bounds that each of `of` divides, and none of `but_not`."""
     # Counting the digits of a number without a bound would multiply the states, so each long run is left open.
@@ -67,25 +69,26 @@ def multiples(
         places += 1
     wanted, unwanted = ([int(divisor * 10**places) for divisor in divisors] for divisors in (of, but_not))
     modulus = math.lcm(*wanted, *unwanted)
-    too_fine = -1  # in place of the remainder, after a digit beyond `places` that is not 0
 
-    def visit(place: tuple[int, int, int | None]) -> tuple[list[tuple[Ranges, tuple[int, int, int | None]]], bool]:
-        state, remainder, decimals = place
-        moves: list[tuple[Ranges, tuple[int, int, int | None]]] = []
+    def fits(value: int) -> bool:
+        return not any(value % divisor for divisor in wanted) and all(value % divisor for divisor in unwanted)
+
+    def visit(place: _Place) -> tuple[list[tuple[Ranges, _Place]], bool]:
+        state, carried, decimals, is_right = place
+        moves: list[tuple[Ranges, _Place]] = []
         for target, ranges in numbers[state].moves.items():
             for code in (code for low, high in ranges for code in range(low, high + 1)):
                 if chr(code) in "-.":
-                    after = remainder, 0 if chr(code) == "." else None
-                elif decimals == places:
-                    after = remainder if chr(code) == "0" else too_fine, places
+                    after = carried, 0 if chr(code) == "." else None, is_right
+                elif decimals == places:  # nothing divides a number that is finer than the divisors
+                    after = 0, places, is_right if chr(code) == "0" else not wanted
                 else:
-                    after = (remainder * 10 + int(chr(code))) % modulus, None if decimals is None else decimals + 1
+                    value, said = carried + int(chr(code)), None if decimals is None else decimals + 1
+                    after = value * 10 % modulus * (said != places), said, fits(value * 10 ** (places - (said or 0)))
                 moves.append((((code, code),), (target, *after)))
-        value = remainder * 10 ** (places - (decimals or 0))
-        divides = [remainder != too_fine and value % divisor == 0 for divisor in (*wanted, *unwanted)]
-        return moves, numbers[state].accepts and divides == [True] * len(wanted) + [False] * len(unwanted)
+        return moves, numbers[state].accepts and is_right
 
-    return explore((0, 0, None), visit)
+    return explore((0, 0, None, False), visit)
 
 
 def _either(options: list[str]) -> str:
@@ -116,6 +119,9 @@ def _between(low: str, high: str, whole: int) -> str:
             return f"[0-9]{{0,{len(low)}}}"
         fraction = rf"(\.[0-9]{{1,{len(low) - whole}}})?" if len(low) > whole else ""
         return (f"[0-9]{{{whole}}}" if whole else "") + fraction
+
+    if whole <= 0 and not high.strip("0"):
+        return f"0{{0,{len(low)}}}" if whole else rf"(\.0{{1,{len(low)}}})?"
 
     first, last = int(low[0]), int(high[0])
     if first == last:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from .algebra import Impossible
-from .automata import MOST_STATES, Automaton, Search, TooLarge, distances, explore
+from .automata import MOST_STATES, Automaton, TooLarge, distances, explore
 from .reader import Reader
 from .regex import ANY, ANYTHING, END, NOTHING, START, Chars, Choice, Node, Ranges, Repeat, Sequence, parse, subtract
 from .rules import Rules, either, guard, repeat
@@ -24,40 +24,37 @@ class Patterns:
         self._reader, self._rules = reader, rules
         self._escaped = escaped  # whether the text stands in a JSON string
         self._characters: dict[Ranges, str] = {}
+        self._automata: dict[tuple[tuple[str, ...], ...], Automaton] = {}
         self._made: dict[tuple[object, ...], str | None] = {}
 
     def text(self, required: Iterable[str], forbidden: Iterable[str], shortest: int, longest: int | None) -> str:
         """The name of a rule for the texts in which each required pattern is found, and no forbidden one."""
         required, forbidden = tuple(dict.fromkeys(required)), tuple(dict.fromkeys(forbidden))
         if (key := (required, forbidden, shortest, longest)) not in self._made:
-            wanted, unwanted = ([self._reader.pattern(text) for text in texts] for texts in (required, forbidden))
-            self._made[key] = self._text(wanted, unwanted, shortest, longest)
+            self._made[key] = self._text(*key)
         if name := self._made[key]:
             return name
         raise Impossible("no string fits its patterns and lengths")
 
-    def _text(self, wanted: list[Node], unwanted: list[Node], shortest: int, longest: int | None) -> str | None:
+    def _text(
+        self, required: tuple[str, ...], forbidden: tuple[str, ...], shortest: int, longest: int | None
+    ) -> str | None:
         if longest is not None and longest < shortest:
             return None
-        whole = _whole(wanted[0], True, True) if wanted else ANYTHING
-        if len(wanted) < 2 and not unwanted and _is_plain(whole) and (fitted := _fitted(whole, shortest, longest)):
+        whole = _whole(self._reader.pattern(required[0]), True, True) if required else ANYTHING
+        if len(required) < 2 and not forbidden and _is_plain(whole) and (fitted := _fitted(whole, shortest, longest)):
             return self._rules.add(self._direct(fitted))
         try:
-            search = Search(wanted, unwanted)
-            try:
-                automaton = search.automaton()
-            finally:
-                self._reader.count(search.work // 200)
+            if (required, forbidden) not in self._automata:
+                with self._reader.search(required, forbidden) as search:
+                    self._automata[required, forbidden] = search.automaton()
         except TooLarge:
             self._reader.loosened.add("a look-around, length or second pattern beside a pattern with too many states")
             return self._rules.add(self._direct(_fitted(whole, shortest, longest) or whole))
-        return self.of_automaton(automaton, shortest, longest)
+        return self.of_automaton(self._automata[required, forbidden], shortest, longest)
 
     def numeral(self, pattern: str) -> str:
-        if (pattern,) not in self._made:
-            self._reader.count(len(pattern) // 64)
-            self._made[pattern,] = self._rules.add(self._direct(parse(pattern, set())))
-        return str(self._made[pattern,])
+        return self._rules.add(self._direct(parse(pattern, set())))
 
     def _direct(self, node: Node) -> str:
         """Without its look-arounds."""
@@ -80,11 +77,12 @@ class Patterns:
         if (longest is not None and least > longest) or (most is not None and most < shortest):
             return None
         counts = least < shortest or (longest is not None and (most is None or most > longest))
-        if counts and longest is not None and shortest and longest - shortest < len(automaton):
-            # The lengths of the matches may have gaps, and so narrow a window could fall into one.
+        if counts and longest is not None and _may_miss(automaton, shortest, longest):
+            self._reader.count(min(len(automaton) * longest, MOST_STATES) // 2)
             with suppress(TooLarge):
                 return self.of_automaton(_unrolled(automaton, shortest, longest))
 
+        self._reader.count(len(automaton))
         names = [self._rules.reserve() for _ in automaton]
         for name, state in zip(names, automaton, strict=True):
             moves = {target: f"{self._character(ranges)} {names[target]}" for target, ranges in state.moves.items()}
@@ -95,7 +93,7 @@ class Patterns:
 
     def _character(self, ranges: Ranges) -> str:
         if ranges not in self._characters:
-            body = either(_spellings(ranges)) if self._escaped else _class(ranges)
+            body = _spellings(ranges) if self._escaped else _class(ranges)
             if self._escaped and not subtract(ANY.ranges, ranges + _SURROGATES):
                 body = "character"
             self._characters[ranges] = body if len(body) < _SHORT else self._rules.add(body)
@@ -112,7 +110,7 @@ def _class(ranges: Iterable[tuple[int, int]]) -> str:
     return f"[{spans}]" if spans else r"[^\x00-\U0010FFFF]"
 
 
-def _spellings(ranges: Ranges) -> list[str]:
+def _spellings(ranges: Ranges) -> str:
     """The ways in which JSON writes a character of the set. Printable ASCII has only its usual one."""
     raw = subtract(ranges, _NEVER_RAW)
     short = [(ord(key), ord(letter)) for key, letter in _ESCAPES.items() if not subtract(((ord(key),) * 2,), ranges)]
@@ -123,7 +121,8 @@ def _spellings(ranges: Ranges) -> list[str]:
         escapes.append(f'"u" {_hexadecimal(coded, 4)}')
     if not subtract(_ASTRAL, ranges):
         escapes.append('"u" pair')
-    return [_class(raw)] * bool(raw or not escapes) + ([f"[\\\\] {either(escapes)}"] if escapes else [])
+    options = [_class(raw)] * bool(raw) + ([f"[\\\\] {either(escapes)}"] if escapes else [])
+    return f"({' | '.join(options)})" if escapes else _class(raw)
 
 
 def _hexadecimal(ranges: Ranges, digits: int) -> str:
@@ -193,6 +192,23 @@ def _fitted(node: Node, shortest: int, longest: int | None) -> Node | None:
     low, high = max(run.least, shortest - fixed), run.most if longest is None else int(min(most, longest)) - fixed
     items[varying[0]] = replace(run, least=low, most=high)
     return Sequence(tuple(items)) if high is None or low <= high else None
+
+
+def _may_miss(automaton: Automaton, shortest: int, longest: int) -> bool:
+    """Whether a text could get to where all its endings are too short or too long, as under `^(abc)*$`."""
+    if shortest <= 1 or longest - shortest >= len(automaton):
+        return False
+    lengths = [int(state.accepts) for state in automaton]  # of each state's endings, as bits
+    if (top := min(longest, MOST_STATES)) * len(automaton) > 50 * MOST_STATES:
+        return False
+    for _ in range(top):
+        before = lengths[:]
+        for number in reversed(range(len(automaton))):
+            for target in automaton[number].moves:
+                lengths[number] |= lengths[target] << 1 & (2 << top) - 1
+        if lengths == before:
+            break
+    return any("0" * (longest - shortest + 1) in f"{bits:b}".strip("0") for bits in lengths)
 
 
 def _unrolled(automaton: Automaton, shortest: int, longest: int) -> Automaton:

@@ -1,16 +1,19 @@
 """Reads the parts of one schema, within the limits, and keeps a list of what had to be loosened."""
 
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .._limits import limits
 from . import regex
-from .algebra import Impossible, Invalid, Schema, TooCostly, both, constraints, merge, property_schema, sealed
+from .algebra import IGNORED, Impossible, Invalid, Schema, TooCostly, both, constraints, merge, property_schema, sealed
 from .automata import Search, TooLarge
 from .formats import FORMATS, UNENFORCED
 from .references import References
 
 CHOICES = ("oneOf", "anyOf", "#cases")
+_WORK_PER_NODE = 200
 
 
 def _bulk(schema: Schema) -> int:
@@ -37,14 +40,20 @@ class Reader:
         if self._nodes > limits.schema_nodes:
             raise TooCostly(f"it expands to more than llama_cpp.limits.schema_nodes, {limits.schema_nodes}")
 
+    def has_room(self) -> bool:
+        """For work that can be left out with a warning. The rest of the limit is kept for what cannot."""
+        return self._nodes < limits.schema_nodes // 2
+
     def check_depth(self, depth: int) -> None:
         if depth > limits.schema_depth:
             raise TooCostly(f"it is nested deeper than llama_cpp.limits.schema_depth, {limits.schema_depth}")
 
     def read(self, schema: Any) -> Schema:
+        if self._references.stand_alone and isinstance(schema, dict) and "$ref" in schema:
+            schema = {"$ref": schema["$ref"]}
         found = constraints(schema, self.complain)
         self.count(1 + _bulk(found))
-        for key in ("$dynamicRef", "$recursiveRef"):
+        for key in IGNORED:
             if found.pop(key, None):
                 self.loosened.add(key)
         return found
@@ -96,6 +105,17 @@ class Reader:
             self.loosened.add(f"the format {name}")
         return list(filter(None, (schema.get("pattern"), FORMATS.get(name), *schema.get("#like", ()))))
 
+    @contextmanager
+    def search(self, required: Iterable[str], forbidden: Iterable[str] = ()) -> Iterator[Search]:
+        """Counts the work that is done with it. Raises `TooLarge`."""
+        if not self.has_room():
+            raise TooLarge
+        search = Search(map(self.pattern, required), map(self.pattern, forbidden))
+        try:
+            yield search
+        finally:
+            self.count(search.work // _WORK_PER_NODE)
+
     def matches(self, pattern: str, text: str) -> bool:
         try:
             if pattern not in self._searches:
@@ -104,7 +124,7 @@ class Reader:
             before, found = search.work, search.matches(text)
         except TooLarge:
             raise TooCostly(f"the pattern {pattern[:80]!r} has too many states") from None
-        self.count((search.work - before) // 200 + len(text) // 64)
+        self.count((search.work - before) // _WORK_PER_NODE + len(text) // 64)
         return found
 
     def value_of(self, schema: Schema, name: str) -> Any:

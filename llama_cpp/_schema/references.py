@@ -24,8 +24,10 @@ def _joined(base: str, address: str) -> str:
 
 
 class References:
-    def __init__(self, document: Any) -> None:
+    def __init__(self, document: Any, by_draft: bool = False) -> None:
         """Renames, in `document` itself, the references whose text has several meanings."""
+        # Up to draft 7, the keywords beside a reference do not count.
+        self.stand_alone = by_draft and isinstance(document, dict) and "/draft-0" in str(document.get("$schema"))
         self._document = document
         self._named: dict[str, Any] = {}  # by address or anchor
         self._defined: dict[str, Any] = {}

@@ -38,6 +38,7 @@ COMPACT = {"sp": '" "?', "after": '" "?', "margin": '""'}
 INDENTED = {"sp": r'(" " | "\n"{1,2} [ \t]{0,20})?', "after": '""', "margin": "sp"}
 
 _NAME = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\{[^}]*\}|([a-z][a-z0-9]*)')
+_COUNTS = {(1, 1): "", (0, 1): "?", (0, None): "*", (1, None): "+"}
 _SPECIAL = re.compile(r"[\x00-\x1F]")
 
 
@@ -53,7 +54,7 @@ def constant(value: Any, bare: bool = False) -> str:
 
 
 def repeat(item: str, least: int, most: int | None) -> str:
-    return f"{item}{{{least},{'' if most is None else most}}}"
+    return item + _COUNTS.get((least, most), f"{{{least},{'' if most is None else most}}}")
 
 
 def either(options: list[str]) -> str:
@@ -93,15 +94,18 @@ class Rules:
         return self._names[key]
 
     def text(self, roots: dict[str, str]) -> str:
-        """The roots, and the rules that they reach. A line that begins with `#::` overrides the one before it."""
+        """The roots, and the rules that they reach. To llama.cpp, a line that begins with `#::` is a comment."""
         lines = [f"{name} ::= {body}" for name, body in roots.items()]
-        reached = list(dict.fromkeys(roots.values()))
-        seen = {"", *reached}
-        for name in reached:
-            body, plain = self._bodies[name]
-            both = self.portable and plain != body
-            lines += [f"{name} ::= {plain}", f"#::{name} ::= {body}"] if both else [f"{name} ::= {body}"]
-            named = dict.fromkeys(_NAME.findall(f"{plain} {body}" if both else body))
-            reached += (other for other in named if other not in seen)
-            seen.update(named)
+        exact = self._reached(roots, 0)
+        plain = self._reached(roots, 1) if self.portable else exact
+        lines += (f"{name} ::= {body}" for name, body in plain.items())
+        lines += (f"#::{name} ::= {body}" for name, body in exact.items() if plain.get(name) != body)
         return "\n".join(lines) + "\n"
+
+    def _reached(self, roots: dict[str, str], side: int) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name in (todo := list(roots.values())):
+            if name not in found:
+                found[name] = self._bodies[name][side]
+                todo += filter(None, _NAME.findall(found[name]))
+        return found

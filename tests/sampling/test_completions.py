@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import jsonschema
 import pytest
@@ -84,10 +85,13 @@ print(json.dumps([*texts, llama_grammar.json_schema_to_gbnf(sys.argv[1])]))
     ours = [*(getattr(llama_grammar, name) for name in names), llama_grammar.json_schema_to_gbnf(schema)]
     assert len(ours) == 8
     for pair in zip(ours, theirs, strict=True):
-        for first, second in (pair, pair[::-1]):
+        # Our JSON has longer numbers and keys in any order, and no halves of a surrogate pair.
+        is_json = pair[0] in (llama_grammar.JSON_GBNF, ours[-1])
+        for first, second in (pair[::-1], pair)[: 2 - is_json]:
             for seed in range(30):
                 text, ended = ramble(model, first, seed, limit=300)
-                assert accepts(model, second, text, end=ended), text
+                if not (is_json and re.search(rb"(?i)\\ud[89a-f]", text)):
+                    assert accepts(model, second, text, end=ended), text
 
 
 @pytest.mark.parametrize(
