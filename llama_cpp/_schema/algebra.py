@@ -85,7 +85,7 @@ def constraints(schema: Any, complain: Callable[[str], None] = refuse) -> Schema
         if schema is not True and schema != []:  # PHP and Lua write an empty object as []
             complain(f"expected a schema, found {type(schema).__name__}")
         return {}
-    found = {}
+    found: Schema = {}
     for key, value in schema.items():
         if key in _OURS and isinstance(value, tuple):
             found[key] = value
@@ -123,7 +123,7 @@ def constraints(schema: Any, complain: Callable[[str], None] = refuse) -> Schema
 
 
 def _fault(key: str, value: Any) -> str | None:
-    if not isinstance(value, _SHAPES[key]):
+    if not issubclass(type(value), _SHAPES[key]):
         return f"{key} cannot be of the type {type(value).__name__}"
     if key in _COUNTS and (value < 0 or value % 1):
         return f"{key} must be a whole number, 0 or more"
@@ -228,7 +228,7 @@ def merge(first: Schema, second: Schema, ignored: set[str]) -> Schema:
             merged[key] = merged[key] + b if a is not b else a
     for key in ("pattern", "format"):
         if merged.get(key) != (other := second.get(key, merged.get(key))):
-            merged["#like"] = (*merged.get("#like", ()), other if key == "pattern" else FORMATS.get(other, ""))
+            merged["#like"] = (*merged.get("#like", ()), other if key == "pattern" else FORMATS.get(str(other), ""))
             ignored.update([f"the format {other}"] * (key == "format" and other in UNENFORCED))
     if "prefixItems" in merged:
         length = max(len(side.get("prefixItems", ())) for side in (first, second))

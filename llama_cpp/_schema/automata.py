@@ -107,7 +107,7 @@ class Search:
             moves = zip(self._classes, zip(targets, self._contexts, strict=True), strict=True)
             return (move for move in moves if move[0] and move[1][0] != _NONE), at_end == _ALL
 
-        return explore((self._start, frozenset()), visit)
+        return explore((self._start, frozenset[Chars]()), visit)
 
     def combinations(self) -> set[tuple[bool, ...]]:
         """Which of the patterns can be found in one text while the others are not."""

@@ -25,7 +25,7 @@ from .patterns import Patterns
 from .reader import CHOICES, Reader
 from .references import References
 from .regex import exactly
-from .rules import COMPACT, INDENTED, Rules, constant
+from .rules import COMPACT, INDENTED, Rules, constants, spelled
 from .validation import bounds_of, fits_beside_enum
 
 _KEYWORDS = {name: {*keys, *OURS_BY_TYPE[name]} for name, keys in KEYWORDS_BY_TYPE.items()}
@@ -223,9 +223,8 @@ class Converter:
     def _build(self, schema: Schema, room: int) -> str:
         if "enum" in schema:
             values = [value for value in schema["enum"] if fits_beside_enum(self.reader, value, schema)]
-            spellings = [constant(value, self._bare) for value in values]
-            spellings += (constant(int(value)) for value in values if isinstance(value, float) and value.is_integer())
-            return self._union(spellings, "enum")
+            values += [int(value) for value in values if isinstance(value, float) and value.is_integer()]
+            return self._union(constants([spelled(value, self._bare) for value in values]), "enum")
         if schema.keys() & {"oneOf", "anyOf"}:
             return self._choice(dict(schema), room)
         if schema.get("#cases"):

@@ -88,7 +88,8 @@ def multiples(
                 moves.append((((code, code),), (target, *after)))
         return moves, numbers[state].accepts and is_right
 
-    return explore((0, 0, None, False), visit)
+    start: _Place = 0, 0, None, False
+    return explore(start, visit)
 
 
 def _either(options: list[str]) -> str:

@@ -93,6 +93,7 @@ class Patterns:
 
     def _character(self, ranges: Ranges) -> str:
         if ranges not in self._characters:
+            self._reader.count(len(ranges) // 2 + 2)
             body = _spellings(ranges) if self._escaped else _class(ranges)
             if self._escaped and not subtract(ANY.ranges, ranges + _SURROGATES):
                 body = "character"

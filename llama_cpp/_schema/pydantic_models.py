@@ -54,6 +54,13 @@ class _Generator(GenerateJsonSchema):
                 choice["pattern"] = f"^{_PATTERNS[name]}$"
         return found
 
+    def str_schema(self, schema: Any) -> Schema:
+        found = super().str_schema(schema)
+        # To Pydantic, é is a character of a word. Its digits of other scripts are of no use to a model.
+        if re.search(r"\\[wWDSb]", found.get("pattern", "")):
+            found["pattern"] = "(?u)" + found["pattern"]
+        return found
+
     def decimal_schema(self, schema: Any) -> Schema:
         limits = {keyword: float(schema[key]) for key, keyword in _BOUNDS.items() if schema.get(key) is not None}
         digits, places = schema.get("max_digits"), schema.get("decimal_places")

@@ -93,7 +93,7 @@ class Reader:
         if text not in self._patterns:
             self.count(len(text) // 4)
             try:
-                self._patterns[text] = regex.parse(text, self.loosened)
+                self._patterns[text] = regex.parse(text, self.loosened, self.count)
             except re.error as error:
                 self.complain(f"the pattern cannot be used: {error}")
                 self._patterns[text] = regex.NOTHING

@@ -7,7 +7,8 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 Ranges = tuple[tuple[int, int], ...]  # of code points: sorted, apart and inclusive
@@ -95,6 +96,8 @@ _PROPERTIES = {
     "spaceseparator": "Zs", "control": "Cc", "cntrl": "Cc", "currencysymbol": "Sc", "other": "C",
 }  # fmt: skip
 
+_FEW, _TABLE_NODES = 64, 100  # characters that are looked up one by one; the cost of a pass over a Unicode table
+
 _ASSERTION = re.compile(r"[$^]|\\[AZzbB]")
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d+)(,(\d*))?\})[?+]?", re.ASCII)
 _GROUP = re.compile(r"\((?:\?(?:(?P<look><?[=!])|P?<(?P<name>[\w$]+)>|(?P<flags>[a-z]*)(?:-(?P<off>[a-z]+))?:|>))?")
@@ -117,13 +120,10 @@ def _categories() -> dict[str, list[tuple[int, int]]]:
 
 
 @functools.cache
-def _case_pairs() -> list[tuple[int, int]]:
-    cased = (code for name in ("Lu", "Ll") for low, high in _categories()[name] for code in range(low, high + 1))
-    return [
-        (code, ord(other))
-        for code in cased
-        if len(other := chr(code).swapcase()) == 1 and (code < 128) == other.isascii()
-    ]
+def _other_cases() -> dict[int, int]:
+    cased = (chr(code) for name in ("Lu", "Ll") for low, high in _categories()[name] for code in range(low, high + 1))
+    pairs = ((letter, letter.swapcase()) for letter in cased)
+    return {ord(letter): ord(other) for letter, other in pairs if len(other) == 1 and other.swapcase() == letter}
 
 
 def _property(name: str) -> Ranges | None:
@@ -134,14 +134,25 @@ def _property(name: str) -> Ranges | None:
     return union(span for known, spans in _categories().items() if known.startswith(wanted) for span in spans) or None
 
 
+@functools.cache
+def _unicode_class(letter: str) -> Ranges:
+    """As Python and Rust have it, which the flag `(?u)` asks for."""
+    if letter == "s":
+        return union((*subtract(_SPACES, ((0xFEFF, 0xFEFF),)), (0x85, 0x85)))
+    return _property("Nd" if letter == "d" else "L M Nd Nl Pc") or ()
+
+
 def exactly(texts: Iterable[str]) -> str:
     """The pattern that matches these texts and no others."""
     return f"^(?:{'|'.join(map(re.escape, texts))})$"
 
 
-def parse(pattern: str, loosened: set[str]) -> Node:
-    """Raises `re.error` if it is broken. What no automaton can follow matches more, and is named in `loosened`."""
-    parser = _Parser(pattern, loosened)
+def parse(pattern: str, loosened: set[str], count: Callable[[int], None] = lambda nodes: None) -> Node:
+    """Raises `re.error` if it is broken. What no automaton can follow matches more, and is named in `loosened`.
+
+    `count` is told of work beyond the pattern's length.
+    """
+    parser = _Parser(pattern, loosened, count)
     node = parser.choice()
     if parser.at < len(pattern):
         raise parser.error("unbalanced parenthesis")
@@ -149,9 +160,9 @@ def parse(pattern: str, loosened: set[str]) -> Node:
 
 
 class _Parser:
-    def __init__(self, text: str, loosened: set[str]) -> None:
+    def __init__(self, text: str, loosened: set[str], count: Callable[[int], None]) -> None:
         self.at = 0
-        self._text, self._loosened = text, loosened
+        self._text, self._loosened, self._count = text, loosened, count
         self._flags: set[str] = set()
         self._groups: dict[str, Node] = {}
         self._n_groups = self._guesses = 0
@@ -253,7 +264,13 @@ class _Parser:
     def _either_case(self, ranges: Ranges) -> Ranges:
         if "i" not in self._flags:
             return ranges
-        others = [other for code, other in _case_pairs() if any(low <= code <= high for low, high in ranges)]
+        cases = _other_cases()
+        if sum(high - low for low, high in ranges) < _FEW:
+            others = [cases[code] for low, high in ranges for code in range(low, high + 1) if code in cases]
+        else:
+            self._count(_TABLE_NODES)
+            starts = [low for low, _ in ranges]
+            others = [cases[code] for code in cases if starts[0] <= code <= ranges[bisect_right(starts, code) - 1][1]]
         return union((*ranges, *zip(others, others, strict=True)))
 
     def _character(self) -> Ranges:
@@ -261,6 +278,7 @@ class _Parser:
         if self.at == len(self._text):
             raise self.error("the pattern ends too soon")
         if escaped and (match := self._match(_PROPERTY)):
+            self._count(_TABLE_NODES)
             if ranges := _property(match[2] or match[3] or "?"):
                 return invert(ranges) if match[1] == "P" else ranges
             self._loosen(f"\\{match[0][:40]}")
@@ -275,6 +293,10 @@ class _Parser:
             letter = self._text[self.at]
             self.at += 1
             if escaped and letter in "dwsDWS":
-                return _CLASSES[letter] if letter.islower() else invert(_CLASSES[letter.lower()])
+                ranges = _CLASSES[letter.lower()]
+                if "u" in self._flags:
+                    self._count(_TABLE_NODES)
+                    ranges = _unicode_class(letter.lower())
+                return ranges if letter.islower() else invert(ranges)
             code = ord(_CONTROLS.get(letter, letter) if escaped else letter)
         return ((code, code),)

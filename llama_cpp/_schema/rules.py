@@ -2,6 +2,8 @@
 
 import json
 import re
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 from .._limits import limits
@@ -39,6 +41,7 @@ INDENTED = {"sp": r'(" " | "\n"{1,2} [ \t]{0,20})?', "after": '""', "margin": "s
 
 _NAME = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\{[^}]*\}|([a-z][a-z0-9]*)')
 _COUNTS = {(1, 1): "", (0, 1): "?", (0, None): "*", (1, None): "+"}
+_FEW = 32
 _SPECIAL = re.compile(r"[\x00-\x1F]")
 
 
@@ -47,10 +50,26 @@ def literal(text: str) -> str:
     return '"' + _SPECIAL.sub(lambda match: f"\\x{ord(match[0]):02X}", escaped) + '"'
 
 
-def constant(value: Any, bare: bool = False) -> str:
+def spelled(value: Any, bare: bool = False) -> str:
     # Only a lone surrogate needs an escape that JSON would not write anyway.
-    text = value if bare else json.dumps(value, ensure_ascii=False)
-    return literal(text.encode(errors="backslashreplace").decode())
+    text: str = value if bare else json.dumps(value, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def constant(value: Any, bare: bool = False) -> str:
+    return literal(spelled(value, bare))
+
+
+def constants(texts: list[str], depth: int = 0) -> list[str]:
+    """Alternatives for the texts. Many are grouped by how they begin, so that the matcher follows few at a time."""
+    if len(texts) <= _FEW or depth == _FEW:
+        return list(map(literal, texts))
+    options = []
+    for _, grouped in groupby(sorted(set(texts)), lambda text: text[:1]):
+        start = commonprefix(group := list(grouped))
+        rests = constants([text[len(start) :] for text in group], depth + 1)
+        options.append(literal(start) + f" {either(rests)}" * (len(group) > 1))
+    return options
 
 
 def repeat(item: str, least: int, most: int | None) -> str:

@@ -23,7 +23,13 @@ from llama_cpp._native.grammar import as_grammar
 from tests.sampling.tools import sampler, vocabulary
 from tests.support import models
 
-OUTCOMES = ("passes", "refuses the schema", "forbids a valid instance", "allows an invalid one, warned", "silently")
+OUTCOMES = (
+    "passes",
+    "refuses the schema",
+    "forbids a valid instance",
+    "allows an invalid one and warns",
+    "does not warn",
+)
 
 
 class Ours:

@@ -39,7 +39,9 @@ import json, sys, llama_cpp
 llm = llama_cpp.Llama(sys.argv[1], n_threads=1, n_threads_batch=1, flash_attn=False, verbose=False)
 texts = []
 for prompt, schema, options in json.loads(sys.argv[2]):
-    grammar = schema and llama_cpp.LlamaGrammar.from_json_schema(json.dumps(schema))
+    # The order that the reference forces on keys.
+    text = schema and llama_cpp.llama_grammar.json_schema_to_gbnf(json.dumps(schema), schema.get("required"))
+    grammar = schema and llama_cpp.LlamaGrammar.from_string(text)
     llm.reset()
     texts.append(llm(prompt, grammar=grammar, seed=3, **options)["choices"][0]["text"])
 print(json.dumps(texts))

@@ -64,6 +64,7 @@ SCALARS = [
     (p.UUID4, uuid.UUID(int=7, version=4)), (p.HttpUrl, "https://example.com:8080/a?b=c"), (p.AnyUrl, "mailto:a@b.c"),
     (ipaddress.IPv4Address, "10.0.0.1"), (ipaddress.IPv6Address, "fe80::1"), (p.IPvAnyAddress, "::ffff:1.2.3.4"),
     (ipaddress.IPv4Interface, "10.0.0.1/8"), (Path, "/a b"), (p.conbytes(max_length=3), b"abc"), (complex, 1 - 2.5j),
+    (p.constr(pattern=r"^\w+ \S$"), "José 😀"), (p.constr(pattern="(?i)^[a-cé]x$"), "ÉX"),
     (Fraction, Fraction(1, 3)), (p.constr(min_length=2, max_length=5, pattern=r"^\p{Lu}\p{Ll}*[0-9]*$"), "Éa1"),
 ]  # fmt: skip
 LEAVES = [

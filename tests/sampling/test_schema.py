@@ -205,6 +205,13 @@ def test_unions_inside_unions_do_not_multiply_the_work(model):
     assert accepts(model, gbnf({"type": "object", "oneOf": kinds}), text)
 
 
+def test_a_set_from_a_long_enum_stays_within_the_work_limit(model, monkeypatch):
+    monkeypatch.setattr(limits, "grammar_steps", 100_000)
+    grammar = gbnf({"items": {"enum": [f"city {index}" for index in range(5000)]}, "uniqueItems": True})
+    assert accepts(model, grammar, '["city 1", "city 10", "city 4999"]')
+    assert not accepts(model, grammar, '["city 1", "city 1"]')
+
+
 def test_what_was_said_survives_when_the_matchers_tables_are_cleared(model):
     names = [f"p{index}" for index in range(1000)]
     grammar = gbnf({"properties": {name: {"const": 0} for name in names}, "additionalProperties": True})

@@ -126,18 +126,14 @@ def draw_pattern(choose, depth=0):
 
     def sequence():
         start, end = (choose.choice(["", anchor * (not depth)]) for anchor in "^$")
-        return start + "".join(item() for _ in range(choose.randint(1, 3))) + end
+        return start + "".join(item() for _ in range(choose.randint(1, 2 if depth else 3))) + end
 
     return "|".join(sequence() for _ in range(choose.choice([1, 1, 2])))
 
 
 @pytest.mark.filterwarnings("error")
 def test_drawn_patterns_match_as_in_javascript(model):
-    compare_patterns(model, 60)
-
-
-def compare_patterns(model, count):
-    choose = random.Random(count)
+    choose, count = random.Random(0), 60
     cases = [
         (draw_pattern(choose), ["".join(choose.choices(LETTERS, k=choose.randrange(5))) for _ in range(12)])
         for _ in range(count)

@@ -69,6 +69,7 @@ void Matcher::clear_tables() {
     branches.clear();
     scopes.clear();
     scope_ids.clear();
+    new_scope = 0;
     intern(Scope{});
     intern(std::vector<Id>{});
 }
@@ -286,7 +287,9 @@ bool Matcher::may_finish(Position position) {
 bool Matcher::may_be_new(Position position) {
     const auto is_new = [&](Id state) {
         const std::vector<Id> & stacks = *states[state].stacks;
-        return std::any_of(stacks.begin(), stacks.end(), [&](Id id) { return scopes[frames[id].scope]->is_new(said); });
+        return std::any_of(stacks.begin(), stacks.end(), [&](Id id) {
+            return frames[id].scope == new_scope || scopes[frames[id].scope]->is_new(said);
+        });
     };
     if (is_new(position.state)) return true;
 
@@ -320,15 +323,17 @@ bool Matcher::may_be_new(Position position) {
     return found;
 }
 
-Matcher::Id Matcher::move_by_id(Id state, uint32_t token, bool named) {
+Matcher::Id Matcher::move_by_id(Id state, uint32_t token, bool named, std::string_view text) {
     if (!named && states[state].unnamed_move != UNKNOWN) return states[state].unnamed_move;
+    said += text;
     const Id next = expand(advanced(state, Element::TOKENS, token));
-    if (!named) states[state].unnamed_move = next;
+    said.resize(said.size() - text.size());
+    if (!named && !read_text) states[state].unnamed_move = next;
     return next;
 }
 
 Matcher::Outcome Matcher::after(llama_token token, std::string_view text) {
-    said.resize(accepted);
+    if (said.size() != accepted) said.resize(accepted);
     const bool unusual = first_bytes[size_t(token)] == 0;
     if (unusual && llama_vocab_is_eog(vocab, token)) {
         const std::vector<Id> & stacks = *states[here.state].stacks;
@@ -339,7 +344,7 @@ Matcher::Outcome Matcher::after(llama_token token, std::string_view text) {
 
     const auto id = uint32_t(token);
     const bool named = unusual && grammar.named_tokens.overlaps(id, id);
-    const Id by_id = move_by_id(here.state, id, named);
+    const Id by_id = move_by_id(here.state, id, named, text);
     Position next{named ? DEAD : here.state, here.character};
     for (const char byte : text) {
         if ((next.state == DEAD && by_id == DEAD) || !next.character.push(uint8_t(byte))) return {};
@@ -370,6 +375,10 @@ bool Matcher::accept(llama_token token, std::string_view text) {
     }
     here = next;
     accepted = said.size();
+    new_scope = 0;
+    for (const Id stack : *states[here.state].stacks) {
+        if (keeps_text && !new_scope && scopes[frames[stack].scope]->is_new(said)) new_scope = frames[stack].scope;
+    }
     moves_by_text.clear();
     branches.clear();
     first_verdicts.fill(UNTRIED);
@@ -446,7 +455,8 @@ Matcher::Branch Matcher::look_ahead(uint32_t start, std::string_view text) {
         } else {
             if (value >= first_bytes.size() || piece(llama_token(value)).empty()) break;
             branch.forced += piece(llama_token(value));
-            at.state = move_by_id(at.state, value, true);
+            at.state = move_by_id(at.state, value, true, piece(llama_token(value)));
+            said += piece(llama_token(value));
         }
     }
     if (at.state == DEAD) return {};

@@ -116,6 +116,7 @@ class Matcher {
     bool keeps_text = false;  // whether the grammar has {begin} or {end}
     std::string said;         // the accepted text, then the text being tried
     size_t accepted = 0;
+    Id new_scope = 0;         // one whose scalar the accepted text has made new, so that no token needs a look
     bool read_text = false;   // whether the last expansion did
     std::map<std::pair<Id, std::string>, Id> moves_by_text;  // from a state, with the text being tried
 
@@ -144,7 +145,7 @@ class Matcher {
     Id move(Id state, uint32_t code_point);
     bool may_finish(Position position);
     bool may_be_new(Position position);
-    Id move_by_id(Id state, uint32_t token, bool named);
+    Id move_by_id(Id state, uint32_t token, bool named, std::string_view text);
     Outcome after(llama_token token, std::string_view text);
     bool test(llama_token token);
     Set expected(Id state, Element::Kind kind);
