@@ -109,7 +109,8 @@ class JsonGuesser:
             place, ending = min((following.find(b'"' + begun + end) % (_NEAR + 1), end) for end in endings)
             if place < _NEAR:
                 return self._guess(ending, "key as before", 0.95)
-        return self._guess(endings[0], "next key", 0.9)
+        is_named = self._text.find(begun + endings[0][:-1], max(len(self._text) - _FAR, 0)) >= 0
+        return self._guess(endings[0], f"next key, named: {is_named}", 0.99 if is_named else 0.9)
 
     def _punctuation(self, solid: bytes, options: bytes) -> Guess | None:
         mark, prior = _likeliest(solid)

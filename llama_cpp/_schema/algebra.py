@@ -193,13 +193,19 @@ def _common(first: list[Any], second: list[Any]) -> list[Any]:
     return [value for value in first if identity(value) in allowed]
 
 
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (isinstance(first, dict) and first.keys() == {"$ref"} and first == second)
+
+
 def both(*schemas: Any) -> Any:
     """A schema for what fits them all. None is there twice, so that a recursive one comes back to where it was."""
     parts: list[Any] = []
     for schema in schemas:
         is_list = isinstance(schema, dict) and len(schema) == 1 and isinstance(schema.get("allOf"), list)
         for part in schema["allOf"] if is_list else [schema]:
-            if part is not True and not any(part is other for other in parts[:16]):
+            if part is False:
+                return False
+            if part is not True and not any(_is_same(part, other) for other in parts[:16]):
                 parts.append(part)
     return {"allOf": parts} if len(parts) > 1 else parts[0] if parts else True
 

@@ -12,6 +12,7 @@ from .reader import Reader
 from .rules import Rules, constant, either, guard, repeat
 from .validation import fits
 
+_SCALARS, _NESTED = ["string", "number", "boolean", "null"], ["object", "array"]
 _MOST_HITS = 8  # the highest minContains
 
 
@@ -211,6 +212,13 @@ def array_rule(converter: Converter, schema: Schema) -> str:
     if unique and (items or not _is_scalar(reader, part)):
         reader.loosened.add("uniqueItems of objects, arrays or a tuple")
         unique = False
+        flat = reader.flat(part) or {}
+        # To give a type to a schema that only implies one would allow more.
+        if not items and "#contains" not in schema and (converter.open_objects or "type" in flat or not flat):
+            scalar, other = (converter.optional(both(part, {"type": names}), "items") for names in (_SCALARS, _NESTED))
+            if scalar and other:
+                first, later = (f"({{begin}} {comma}{scalar} {{end}} | {comma}{other})" for comma in ("", "comma "))
+                return rules.add(f"{guard('open', 0, 0, 0)} {listing(rest, first, later)}", plain)
     if unique and (values := (reader.flat(part) or {}).get("enum")) and len(set(map(identity, values))) < fewest:
         raise Impossible("its enum has fewer than minItems values")
     begin, end = ("{begin} ", " {end}") if unique else ("", "")
@@ -236,7 +244,7 @@ def array_rule(converter: Converter, schema: Schema) -> str:
 
 
 def _is_scalar(reader: Reader, schema: Any, depth: int = 0) -> bool:
-    if (flat := reader.flat(schema)) is None or possible_types(flat).isdisjoint(("object", "array")):
+    if (flat := reader.flat(schema)) is None or possible_types(flat).isdisjoint(_NESTED):
         return True
     if choices := flat.get("anyOf") or flat.get("oneOf"):
         return depth < 4 and all(_is_scalar(reader, choice, depth + 1) for choice in choices)

@@ -85,6 +85,9 @@ def _run(document: Any, roots: Mapping[str, Any], texts: Mapping[str, str], opti
             if isinstance(error, TooCostly | RecursionError) and converter.negated and options.negates:
                 reader = Reader(references, options.lenient)
                 options, impossible = replace(options, negates=False), {}
+            elif isinstance(error, TooCostly) and reader.has_key_patterns:
+                reader = Reader(references, options.lenient, reads_key_patterns=False)
+                impossible = {}
             elif isinstance(error, Impossible) and options.lenient and not options.forgives:
                 options, impossible = replace(options, forgives=True), {}
             elif isinstance(error, RecursionError):
@@ -333,6 +336,7 @@ class Converter:
         self.negated = True
         flats = (flat for flat in map(self.reader.flat, options) if flat is not None)
         branches = [self.reader.merge(schema, flat) for flat in flats if not disjoint(self.reader, schema, flat)]
+        self.reader.count(4 * len(options))
         share = min(room // max(len(branches), 1), _ALTERNATIVES - 1)
         return self._union([self._attempt(branch, f"({keyword})", share) for branch in branches], keyword)
 
@@ -359,10 +363,10 @@ class Converter:
                 if not self.reader.has_room():
                     raise TooLarge
                 automaton = numbers.multiples(low, high, whole, of, but_not)
-                self.reader.count(len(pattern) // 4 + len(automaton) * 2)
+                self.reader.count(len(pattern) // 4 + len(automaton) * 6)
                 return self._patterns.of_automaton(automaton)
             except TooLarge:
-                self.reader.count(MOST_STATES)
+                self.reader.count(MOST_STATES * 4)
                 self.reader.loosened.add("multipleOf with too many remainders")
         return self._patterns.numeral("|".join([pattern, *([] if whole else numbers.scientific(low, high))]))
 

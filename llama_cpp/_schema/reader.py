@@ -21,7 +21,9 @@ def _bulk(schema: Schema) -> int:
 
 
 class Reader:
-    def __init__(self, references: References, lenient: bool) -> None:
+    def __init__(self, references: References, lenient: bool, reads_key_patterns: bool = True) -> None:
+        """Patterns for keys multiply the parts of a recursive schema, so they are the last thing to give up."""
+        self.has_key_patterns, self._reads_key_patterns = False, reads_key_patterns
         self.loosened: set[str] = set()
         self._references, self._lenient = references, lenient
         self._nodes = 0
@@ -53,6 +55,10 @@ class Reader:
             schema = {"$ref": schema["$ref"]}
         found = constraints(schema, self.complain)
         self.count(1 + _bulk(found))
+        if "#keys" in found and not self._reads_key_patterns:
+            del found["#keys"]
+            self.loosened.add("patternProperties")
+        self.has_key_patterns |= "#keys" in found
         for key in IGNORED:
             if found.pop(key, None):
                 self.loosened.add(key)

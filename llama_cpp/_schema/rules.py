@@ -66,7 +66,7 @@ def constants(texts: list[str], depth: int = 0) -> list[str]:
         return list(map(literal, texts))
     options = []
     for _, grouped in groupby(sorted(set(texts)), lambda text: text[:1]):
-        start = commonprefix(group := list(grouped))
+        start = commonprefix(group := list(grouped))  # noqa: RUF071 - these are no paths
         rests = constants([text[len(start) :] for text in group], depth + 1)
         options.append(literal(start) + f" {either(rests)}" * (len(group) > 1))
     return options

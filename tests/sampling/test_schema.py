@@ -205,6 +205,13 @@ def test_unions_inside_unions_do_not_multiply_the_work(model):
     assert accepts(model, gbnf({"type": "object", "oneOf": kinds}), text)
 
 
+def test_the_scalars_in_a_set_of_anything_are_unique(model):
+    with pytest.warns(UserWarning, match="uniqueItems of objects"):
+        grammar = gbnf({"type": "array", "uniqueItems": True})
+    assert accepts(model, grammar, '["a", ["a"], "1", 1, {"a": 1}]')
+    assert not accepts(model, grammar, '["a", {}, "a"]')
+
+
 def test_a_set_from_a_long_enum_stays_within_the_work_limit(model, monkeypatch):
     monkeypatch.setattr(limits, "grammar_steps", 100_000)
     grammar = gbnf({"items": {"enum": [f"city {index}" for index in range(5000)]}, "uniqueItems": True})
@@ -300,6 +307,15 @@ def doubling(levels):
 def test_a_bad_schema_is_refused_with_the_reason(schema, message):
     with pytest.raises(GrammarError, match=message):
         gbnf(schema)
+
+
+def test_patterns_for_keys_are_given_up_before_the_schema_is(model, monkeypatch):
+    monkeypatch.setattr(limits, "schema_nodes", 200)
+    large = {"properties": {f"p{index}": {} for index in range(300)}}
+    with pytest.warns(UserWarning, match="patternProperties"):
+        grammar = gbnf({"properties": {"a": {"const": 1}}, "patternProperties": {"^x": large}})
+    assert accepts(model, grammar, '{"a": 1}')
+    assert not accepts(model, grammar, '{"a": 2}')
 
 
 def test_the_depth_is_adjustable(model, monkeypatch):
