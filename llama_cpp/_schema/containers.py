@@ -33,7 +33,8 @@ def settled(schema: Schema, open_objects: bool) -> Schema:
     if schema["type"] == ["array"]:
         if not (length := len(schema.get("prefixItems", ()))):
             return {"items": True, "minItems": 0, **schema} if "#not" in schema else schema
-        fewest: int = schema.get("minItems", min(length, schema.get("maxItems", length)))
+        most: int = schema.get("maxItems", length)
+        fewest: int = schema.get("minItems", min(length, most))
         return {"items": fewest > length or "#contains" in schema, "minItems": fewest, **schema}
     declared = {*schema.get("properties", ()), *schema.get("required", ())}
     if "#keys" in schema or (schema.get("properties") and schema.get("minProperties", 0) <= len(declared)):
