@@ -156,7 +156,9 @@ def schema_of(response_format: Any) -> Schema | None:
     if response_format is None:
         return None
     if isinstance(response_format, type) and hasattr(response_format, "model_json_schema"):
-        return dict(response_format.model_json_schema())
+        from .._schema.pydantic_models import schema_of_model  # Pydantic is optional
+
+        return schema_of_model(response_format)
     if not isinstance(response_format, Mapping):
         raise ArgumentTypeError(
             f"response_format must be a dict or a Pydantic model class, not {type(response_format).__name__}."
@@ -184,4 +186,4 @@ def parameters_of(function: Mapping[str, Any]) -> Schema:
 
 
 def arguments_gbnf(function: Mapping[str, Any]) -> str:
-    return schema_to_gbnf(parameters_of(function))
+    return schema_to_gbnf(parameters_of(function), lenient=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import jsonschema
 import pytest
@@ -38,7 +39,9 @@ import json, sys, llama_cpp
 llm = llama_cpp.Llama(sys.argv[1], n_threads=1, n_threads_batch=1, flash_attn=False, verbose=False)
 texts = []
 for prompt, schema, options in json.loads(sys.argv[2]):
-    grammar = schema and llama_cpp.LlamaGrammar.from_json_schema(json.dumps(schema))
+    # The order that the reference forces on keys.
+    text = schema and llama_cpp.llama_grammar.json_schema_to_gbnf(json.dumps(schema), schema.get("required"))
+    grammar = schema and llama_cpp.LlamaGrammar.from_string(text)
     llm.reset()
     texts.append(llm(prompt, grammar=grammar, seed=3, **options)["choices"][0]["text"])
 print(json.dumps(texts))
@@ -84,10 +87,13 @@ print(json.dumps([*texts, llama_grammar.json_schema_to_gbnf(sys.argv[1])]))
     ours = [*(getattr(llama_grammar, name) for name in names), llama_grammar.json_schema_to_gbnf(schema)]
     assert len(ours) == 8
     for pair in zip(ours, theirs, strict=True):
-        for first, second in (pair, pair[::-1]):
+        # Our JSON has longer numbers and keys in any order, and no halves of a surrogate pair.
+        is_json = pair[0] in (llama_grammar.JSON_GBNF, ours[-1])
+        for first, second in (pair[::-1], pair)[: 2 - is_json]:
             for seed in range(30):
                 text, ended = ramble(model, first, seed, limit=300)
-                assert accepts(model, second, text, end=ended), text
+                if not (is_json and re.search(rb"(?i)\\ud[89a-f]", text)):
+                    assert accepts(model, second, text, end=ended), text
 
 
 @pytest.mark.parametrize(
