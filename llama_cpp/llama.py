@@ -547,7 +547,7 @@ class Llama:
                 `{"type": "image", "image": "photo.jpg"}`.
             tools: Functions that the model may call, as `{"type": "function", "function": {...}}` or as Python
                 functions, whose signatures and docstrings give the schemas.
-            tool_choice: "auto" (the default with `tools`), "required", "none", or one tool by name.
+            tool_choice: "auto" (the default with `tools`), "required", "none", one tool by name, or "allowed_tools".
             functions: The older form of `tools`.
             function_call: The older form of `tool_choice`.
             parallel_tool_calls: False allows one call in a reply at most.

@@ -115,6 +115,16 @@ class ChatCompletionNamedToolChoice(TypedDict):
     function: ChatCompletionNamedToolChoiceFunction
 
 
+class _AllowedTools(TypedDict):
+    mode: Literal["auto", "required"]
+    tools: list[ChatCompletionNamedToolChoice]
+
+
+class _AllowedToolChoice(TypedDict):
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
+
+
 class ChatCompletionMessageToolCall(TypedDict):
     id: str
     type: Literal["function"]
@@ -123,7 +133,9 @@ class ChatCompletionMessageToolCall(TypedDict):
 
 ChatCompletionMessageToolCalls = list[ChatCompletionMessageToolCall]
 ChatCompletionRequestFunctionCall = Literal["none", "auto"] | ChatCompletionRequestFunctionCallOption
-ChatCompletionToolChoiceOption = Literal["none", "auto", "required"] | ChatCompletionNamedToolChoice
+ChatCompletionToolChoiceOption = (
+    Literal["none", "auto", "required"] | ChatCompletionNamedToolChoice | _AllowedToolChoice
+)
 
 # Chat requests
 
@@ -179,6 +191,11 @@ class ChatCompletionRequestMessageContentPartVideo(TypedDict):
     video_url: str | ChatCompletionRequestMediaUrl
 
 
+class _ThinkingPart(TypedDict):
+    type: Literal["thinking"]
+    thinking: str
+
+
 class _Picture(Protocol):
     """A PIL image. Pillow is slow to import, so its class is not named."""
 
@@ -212,6 +229,7 @@ ChatCompletionRequestMessageContentPart = (
     | _ImagePart
     | _AudioPart
     | _VideoPart
+    | _ThinkingPart
 )
 _Content = str | Sequence[ChatCompletionRequestMessageContentPart] | None
 

@@ -1,7 +1,7 @@
 """Checking a conversation, and reading its messages in whichever form they came."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from .._errors import ArgumentTypeError, InvalidArgumentError
@@ -76,7 +76,10 @@ def _checked(given: Any, where: str) -> Message:
     if role in RESULT_ROLES and not is_parts(content):
         to_json(content, f"{where}.content")
     elif isinstance(content, (list, tuple)):
-        message["content"] = [_checked_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+        parts = [_checked_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+        message["content"] = [part for part in parts if part.get("type") != "redacted_thinking"]
+    elif content is None and isinstance(message.get("refusal"), str):
+        message["content"] = message["refusal"]
     elif content is not None and not isinstance(content, str):
         raise ArgumentTypeError(f"{where}.content must be a string or a list of parts, not {type(content).__name__}.")
 
@@ -97,8 +100,17 @@ def _checked(given: Any, where: str) -> Message:
 
 def _checked_part(given: Any, where: str) -> dict[str, Any]:
     part = {"type": "text", "text": given} if isinstance(given, str) else as_dict(given, where)
-    if part.get("type") in ("text", MEDIA_MARKER):
+    kind = part.get("type")
+    if kind in ("text", MEDIA_MARKER):
         require_text(part, "text", where)
+    elif kind in ("input_text", "output_text", "refusal"):
+        return {"type": "text", "text": require_text(part, "refusal" if kind == "refusal" else "text", where)}
+    elif kind in ("thinking", "reasoning"):
+        thought = part.get(kind, part.get("text")) or ""
+        if not isinstance(thought, str):  # Mistral's API nests text parts in it
+            chunks = as_list(thought, f"{where}.{kind}")
+            thought = "".join(require_text(as_dict(chunk, where), "text", where) for chunk in chunks)
+        return {**part, "type": "thinking", "thinking": thought}
     return part
 
 
@@ -130,8 +142,28 @@ def is_text(part: Mapping[str, Any]) -> bool:
     return part.get("type") in ("text", MEDIA_MARKER)
 
 
+def is_thought(part: Mapping[str, Any]) -> bool:
+    return part.get("type") == "thinking"
+
+
+def without_thought_parts(message: Message, opening: str = "", closing: str = "") -> Message:
+    """The assistant's become its `reasoning_content`. Anyone else's become text, between the given tags."""
+    parts = parts_of(message) or []
+    if not any(map(is_thought, parts)):
+        return message
+    if message["role"] != "assistant":
+        parts = [{"type": "text", "text": opening + p["thinking"] + closing} if is_thought(p) else p for p in parts]
+        return {**message, "content": parts}
+    thoughts = "\n".join(part["thinking"] for part in parts if is_thought(part))
+    reasoning = {"reasoning_content": thoughts} if thoughts else {}
+    rest = [part for part in parts if not is_thought(part)]
+    is_plain = len(rest) < 2 and all(map(is_text, rest))
+    return {**reasoning, **message, "content": "".join(part["text"] for part in rest) if is_plain else rest}
+
+
 def text_of(message: Message) -> str:
-    """The content as one string. A line break goes between two text parts."""
+    """The content as one string, less the assistant's thoughts. A line break goes between two text parts."""
+    message = without_thought_parts(message)
     content, parts = message["content"], parts_of(message)
     if parts is None:
         return content if isinstance(content, str) else "" if content is None else to_json(content, "content")
@@ -154,6 +186,21 @@ def with_text(message: Message, *, before: str = "", after: str = "") -> Message
         return {**message, "content": before + text_of(message) + after}
     head, tail = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
     return {**message, "content": [*head, *parts, *tail]}
+
+
+def joined(messages: Sequence[Message], separator: str = "\n\n") -> Message:
+    """One message with the content of all. Of their other fields, the later ones win."""
+    if len(messages) == 1:
+        return messages[0]
+    whole = {key: value for message in messages for key, value in message.items()}
+    said = [message for message in messages if message["content"]]
+    if all(is_text(part) for message in said for part in parts_of(message) or ()):
+        return {**whole, "content": separator.join(map(text_of, said))}
+    parts: list[dict[str, Any]] = []
+    for message in said:
+        parts += [{"type": "text", "text": separator}] * bool(parts)
+        parts += parts_of(message) or [{"type": "text", "text": text_of(message)}]
+    return {**whole, "content": parts}
 
 
 def calls_of(message: Message) -> list[dict[str, Any]]:

@@ -3,20 +3,47 @@
 from dataclasses import replace
 
 from .._native.model import Model
-from .messages import calls_of
+from .messages import Message, calls_of
 from .request import ChatRequest
+from .templates.fitting import fitted
 from .templates.formats import FORMATS, Layout, guess_chat_format_from_gguf_metadata
 from .templates.formatter import ChatFormatter, TemplateFormatter
 from .templates.quirks import accepted_history
 from .tools.generic import complete_turn, formatted, generic_turn, turn_from
-from .tools.template_syntax import template_syntax_turn
+from .tools.template_syntax import template_syntax_turn, with_thoughts_apart
 from .turn import Turn
+
+_PLAIN_TOOL = {"description": "a", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
 
 
 def plan_turn(render: ChatFormatter, model: Model, request: ChatRequest) -> Turn:
-    if isinstance(render, TemplateFormatter):
-        request = replace(request, messages=accepted_history(render.template, request.messages))
-    uses_tools = bool(request.functions) or any(map(calls_of, request.messages))
+    def accepted(messages: list[Message]) -> list[Message]:
+        return accepted_history(render.template, messages) if isinstance(render, TemplateFormatter) else messages
+
+    request = replace(request, messages=accepted(request.messages))
+    if template := _template_of(model, render, request):
+        messages = with_thoughts_apart(model, template, request) if _uses_tools(request) else request.messages
+        # The tools' schemas have no part in which histories a template takes.
+        plain = [{"name": function["name"], **_PLAIN_TOOL} for function in (request.callable or request.functions)[:1]]
+
+        def prompt_of(history: list[Message], is_sample: bool) -> str:
+            prefill = request.prefill and not is_sample
+            trial = replace(request, messages=accepted(history), functions=plain, schema=None, prefill=prefill)
+            turn = _plan(render, model, trial)
+            turn.release()
+            return turn.prompt
+
+        messages = fitted(messages, prompt_of, only_if_refused=template._may_lose_text)
+        request = replace(request, messages=accepted(messages))
+    return _plan(render, model, request)
+
+
+def _uses_tools(request: ChatRequest) -> bool:
+    return bool(request.functions) or any(map(calls_of, request.messages))
+
+
+def _plan(render: ChatFormatter, model: Model, request: ChatRequest) -> Turn:
+    uses_tools = _uses_tools(request)
     if uses_tools or request.watches_reasoning:
         template = _template_of(model, render, request)
         if template and (turn := template_syntax_turn(model, template, request, uses_tools)):

@@ -14,6 +14,8 @@ Schema = dict[str, Any]
 # Where a handler's defaults are not those of create_completion.
 _DEFAULTS = {"temperature": 0.2, "repeat_penalty": 1.1, "max_tokens": None, "stream": False}
 _TOOL_KEYWORDS = ("functions", "function_call", "tools", "tool_choice")
+_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "$ref", "allOf", "anyOf", "oneOf"}
+_DESCRIBE_KEYS = ("required", "$ref", "allOf", "anyOf", "oneOf", "patternProperties", "propertyNames", "minProperties")
 _SPLITS_REASONING = {None: False, "none": False, "auto": True, "deepseek": True}
 
 
@@ -23,6 +25,7 @@ class ChatRequest:
     functions: list[dict[str, Any]]  # the "function" of each tool
     choice: str  # "auto", "required" or "none"; a named tool is "required"
     forced: str | None  # the named tool
+    allowed: frozenset[str] | None  # those of `allowed_tools`; the prompt still lists all
     parallel: bool
     legacy: bool  # the reply also fills `function_call`
     schema: Schema | None  # of response_format; empty for any JSON object
@@ -38,7 +41,8 @@ class ChatRequest:
         """The functions that this reply may call."""
         if self.choice == "none":
             return []
-        return [function for function in self.functions if self.forced in (None, function["name"])]
+        names = {self.forced} if self.forced else self.allowed
+        return [function for function in self.functions if names is None or function["name"] in names]
 
     @property
     def watches_reasoning(self) -> bool:
@@ -62,6 +66,7 @@ def read_request(messages: Any, options: Mapping[str, Any], of_completion: Conta
     if tool_keywords["functions"] == [] and tool_keywords["tools"]:
         tool_keywords["functions"] = None
     functions = _functions(tool_keywords["functions"], tool_keywords["tools"])
+    tool_keywords["tool_choice"], allowed = _allowed(tool_keywords["tool_choice"], functions)
     choice, forced = _choice(tool_keywords["function_call"] or tool_keywords["tool_choice"], functions)
     schema = schema_of(rest.pop("response_format", None))
     if rest.get("grammar") is not None and not forced and schema is None:
@@ -92,6 +97,7 @@ def read_request(messages: Any, options: Mapping[str, Any], of_completion: Conta
         functions=functions,
         choice=choice,
         forced=forced,
+        allowed=allowed,
         parallel=parallel and not forced and tool_keywords["functions"] is None,
         legacy=bool(forced) or tool_keywords["functions"] is not None,
         schema=schema,
@@ -124,7 +130,7 @@ def _functions(legacy: Any, tools: Any) -> list[dict[str, Any]]:
         if not name or not name.isprintable() or set(name) & set('"\\') or name in found:
             raise InvalidArgumentError(f"{where} needs a name of its own, without quotes or line breaks, not {name!r}.")
         for key in ("description", "parameters"):
-            if function.get(key) is None:
+            if function.get(key) in (None, []):  # PHP and Lua write an empty object so
                 function.pop(key, None)
         if "description" in function:
             require_text(function, "description", where)
@@ -132,6 +138,22 @@ def _functions(legacy: Any, tools: Any) -> list[dict[str, Any]]:
             function["parameters"] = as_dict(function["parameters"], f"The parameters of {where}")
         found[name] = as_json(function, where)
     return list(found.values())
+
+
+def _allowed(given: Any, functions: list[dict[str, Any]]) -> tuple[Any, frozenset[str] | None]:
+    """A `tool_choice` of the type "allowed_tools" as its mode and its names. Any other stays as it is."""
+    if not isinstance(given, Mapping) or given.get("type") != "allowed_tools":
+        return given, None
+    where = "tool_choice.allowed_tools"
+    fields = as_dict(given.get("allowed_tools", given), where)  # the Responses API does not nest them
+    mode = fields.get("mode") or "auto"
+    if mode not in ("auto", "required"):
+        raise InvalidArgumentError(f'{where}.mode must be "auto" or "required", not {mode!r}.')
+    known = {function["name"] for function in functions}
+    names = frozenset(_named(tool, known) for tool in as_list(fields.get("tools"), f"{where}.tools"))
+    if not names and mode == "required":
+        raise InvalidArgumentError(f'{where}.tools cannot be empty when the mode is "required".')
+    return mode if names else "none", names
 
 
 def _choice(given: Any, functions: list[dict[str, Any]]) -> tuple[str, str | None]:
@@ -143,12 +165,16 @@ def _choice(given: Any, functions: list[dict[str, Any]]) -> tuple[str, str | Non
         if not functions:
             raise InvalidArgumentError(f"tool_choice={given!r} needs at least one entry in tools.")
         return "required", None
-    if not isinstance(given, str):
-        named = as_dict(given, "A tool_choice that is no string")
-        given = require_text(as_dict(named.get("function", named), "tool_choice.function"), "name", "tool_choice")
-    if given not in names:
-        raise InvalidArgumentError(f"Tool choice '{given}' not found in tools.")
-    return "required", given
+    return "required", _named(given, names)
+
+
+def _named(tool: Any, names: Container[str]) -> str:
+    if not isinstance(tool, str):
+        named = as_dict(tool, "A tool_choice that is no string")
+        tool = require_text(as_dict(named.get("function", named), "tool_choice.function"), "name", "tool_choice")
+    if tool not in names:
+        raise InvalidArgumentError(f"Tool choice '{tool}' not found in tools.")
+    return str(tool)
 
 
 def schema_of(response_format: Any) -> Schema | None:
@@ -171,9 +197,11 @@ def schema_of(response_format: Any) -> Schema | None:
             f'The type of response_format must be "text", "json_object" or "json_schema", not {kind!r}.'
         )
     if kind == "json_schema" and schema is None:
-        schema = as_dict(response_format.get("json_schema"), "response_format.json_schema").get("schema")
-        if schema is None:
-            raise InvalidArgumentError('response_format.json_schema needs a "schema".')
+        described = response_format.get("json_schema")
+        described = {} if described is None else as_dict(described, "response_format.json_schema")
+        # Some clients send the schema itself there. To ignore it would be a silent loss.
+        schema = described if described.keys() & _SCHEMA_KEYWORDS else None
+        schema = described.get("schema", schema)
     return {} if schema is None else as_dict(schema, "The schema of response_format")
 
 
@@ -182,7 +210,10 @@ def gbnf_of(schema: Schema) -> str:
 
 
 def parameters_of(function: Mapping[str, Any]) -> Schema:
-    return {"type": "object", **(function.get("parameters") or {"properties": {}})}
+    """A tool that declares no arguments takes none, while an argument that declares no properties takes any."""
+    given = function.get("parameters") or {"properties": {}}
+    is_empty = given.get("properties") in ({}, []) and not any(map(given.get, _DESCRIBE_KEYS))
+    return {"type": "object", **({"additionalProperties": False} if is_empty else {}), **given}
 
 
 def arguments_gbnf(function: Mapping[str, Any]) -> str:

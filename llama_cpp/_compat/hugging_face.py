@@ -20,6 +20,8 @@ def hf_autotokenizer_to_chat_formatter(pretrained_model_name_or_path: str | os.P
     loader: Any = AutoTokenizer
     tokenizer = loader.from_pretrained(pretrained_model_name_or_path)
     tokenizer.use_default_system_prompt = False
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = tokenizer.chat_template.lstrip(jinja.BYTE_ORDER_MARK)
 
     def format_with_tokenizer(messages: list[Any], **kwargs: Any) -> ChatFormatterResponse:
         if isinstance(tokenizer.chat_template, str):

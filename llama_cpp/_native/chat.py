@@ -5,6 +5,7 @@ import re
 import weakref
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import c_bool, c_char_p, c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,20 @@ _apply = Function("shim_chat_apply", c_void_p, c_void_p, c_void_p, c_char_p)
 _free_parser = Function("shim_chat_parser_free", c_void_p)
 _parse = Function("shim_chat_parse", c_void_p, c_char_p, c_int64, c_void_p, c_int64, c_bool)
 
+# The last two arguments of each tool that llama.cpp is given: see shim/arguments.h.
+TEXT_PLACEHOLDER, JSON_PLACEHOLDER = "__any_text__", "__any_json__"
+PLACEHOLDERS = {TEXT_PLACEHOLDER: {"type": "string"}, JSON_PLACEHOLDER: {"type": "integer"}}
+_SAMPLE_TOOL = {"name": "f", "description": "a", "parameters": {"type": "object", "properties": PLACEHOLDERS}}
+_SAMPLE: dict[str, Any] = {
+    "messages": [{"role": "user", "content": "a"}],
+    "tools": [{"type": "function", "function": _SAMPLE_TOOL}],
+    "tool_choice": "auto",
+    "variables": {},
+    "eos": "",
+    "schema": None,
+    "prefill": False,
+    **dict.fromkeys(("parallel_tool_calls", "add_generation_prompt", "enable_thinking"), True),
+}
 _TEMPLATES_KEPT = 8  # for each model
 _templates: "weakref.WeakKeyDictionary[Model, dict[bytes, Template | None]]" = weakref.WeakKeyDictionary()
 _control_patterns: "weakref.WeakKeyDictionary[Model, re.Pattern[str]]" = weakref.WeakKeyDictionary()
@@ -59,6 +74,9 @@ class Applied:
     prompt: str
     generation_prompt: str  # the prompt's end, from where the assistant's turn opens
     grammar: str
+    syntax: str  # this and the two forms are the `Syntax` of shim/arguments.h
+    text_form: str
+    json_form: str
     triggers: list[str]  # regular expressions; the grammar is lazy if there are any
     markers: list[str]  # the parser has to see these, special tokens or not
     stops: list[str]
@@ -82,6 +100,11 @@ class Template:
         self._handle, capabilities = _create("chat template", _new_template, _free_template, model, model, description)
         self.lists_tools: bool = capabilities["supports_tools"]
         self.writes_calls: bool = capabilities["supports_tool_calls"]
+        # Shows the family's tags and syntax. Its parser is closed.
+        self.sample: Applied | None = None
+        with suppress(ChatTemplateError):
+            self.sample = self.apply(json.dumps(_SAMPLE).encode())
+            self.sample.parser.close()
 
     def apply(self, request: bytes) -> Applied:
         """`request` is the JSON that `read_inputs` of shim/chat.cpp reads."""

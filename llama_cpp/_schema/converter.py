@@ -4,12 +4,11 @@ llama.cpp has a converter too, but its grammars admit invalid values and force a
 is that of llama-cpp-python, so that a model makes the same choices.
 """
 
-import copy
 import json
 import math
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -18,13 +17,12 @@ from typing import Any
 from .._errors import GrammarError, SchemaSyntaxError
 from .._limits import limits
 from . import containers, numbers
-from .algebra import KEYWORDS_BY_TYPE, OURS_BY_TYPE, Impossible, Invalid, Schema, TooCostly, both, sealed
+from .algebra import KEYWORDS_BY_TYPE, OURS_BY_TYPE, Impossible, Invalid, Schema, TooCostly, sealed
 from .automata import MOST_STATES, TooLarge
 from .negation import Inexpressible, disjoint, failures, overlaps
 from .patterns import Patterns
 from .reader import CHOICES, Reader
 from .references import References
-from .regex import exactly
 from .rules import COMPACT, INDENTED, Rules, constants, spelled
 from .validation import bounds_of, fits_beside_enum
 
@@ -57,29 +55,20 @@ def convert(schema: Any, options: Options) -> str:
         raise GrammarError("Invalid JSON schema at #: expected a schema, found list")
     # At the top, an empty schema has always stood for any object.
     root = {"type": "object"} if document == {} and not options.open_objects else {"$ref": "#"}
-    grammar, loosened = _run(document, {"root": root}, {}, options)
+    grammar, loosened = _run(document, root, options)
     if loosened:
         warnings.warn(f"The grammar does not enforce: {', '.join(sorted(loosened)[:20])}", stacklevel=2)
     return grammar
 
 
-def convert_parts(document: Schema, parts: Mapping[str, Any], texts: Mapping[str, str] | None = None) -> str:
-    """A rule of each name for its part of a document that `convert` has seen. The JSON may be indented.
-
-    A name that is also in `texts` gets only its part's strings, without quotes or escapes, and free of that text.
-    """
-    document, parts = copy.deepcopy((document, dict(parts)))
-    return _run(document, parts, texts or {}, Options(lenient=True, indented=True))[0]
-
-
-def _run(document: Any, roots: Mapping[str, Any], texts: Mapping[str, str], options: Options) -> tuple[str, set[str]]:
+def _run(document: Any, root: Any, options: Options) -> tuple[str, set[str]]:
     references = References(document, by_draft=options.open_objects)
     impossible: dict[str, str] = {}
     reader = Reader(references, options.lenient)
     while True:  # each pass counts against the limits
         converter = (options.converter or Converter)(reader, options, impossible)
         try:
-            if grammar := converter.run(roots, texts):
+            if grammar := converter.run(root):
                 return grammar, reader.loosened
         except (Invalid, RecursionError, OverflowError, ValueError) as error:
             if isinstance(error, TooCostly | RecursionError) and converter.negated and options.negates:
@@ -136,21 +125,15 @@ class Converter:
         self._misled = False
         self._numbers: dict[tuple[Any, ...], str | None] = {}
 
-    def run(self, roots: Mapping[str, Any], texts: Mapping[str, str]) -> str | None:
+    def run(self, root: Any) -> str | None:
         """None if a rule proved impossible after it was used. The next pass knows that from the start."""
-        names = {}
-        for name, schema in roots.items():
-            self._bare = name in texts
-            if self._bare:
-                ending = (exactly([texts[name]])[1:-1],) if texts[name] else ()
-                schema = both(schema, {"type": "string", "#unlike": ending})
-            names[name] = self.required(schema, "#")
+        name = self.required(root, "#")
         while self._pending:
             key, schema, place, self._bare = self._pending.pop()
             self.path, self._here = [place], ()
             with suppress(Impossible):
                 self._finish(key, schema)
-        return None if self._misled else self.rules.text(names)
+        return None if self._misled else self.rules.text({"root": name})
 
     def required(self, schema: Any, step: str) -> str:
         """For a value inside the one at hand."""

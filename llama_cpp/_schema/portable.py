@@ -1,112 +1,113 @@
-"""Respells a schema for llama.cpp, whose converter and templates read only a part of JSON Schema."""
+"""Tells llama.cpp's parsers and templates about a schema, of which they can read only a part."""
 
-from contextlib import suppress
+import copy
 from typing import Any
 
-from .algebra import KEYWORDS_BY_TYPE, Invalid, Schema, constraints, follow, merge
+from .algebra import KEYWORDS_BY_TYPE, OURS_BY_TYPE, TYPES, Schema, both
+from .negation import possible_types
+from .reader import Reader
+from .references import References
 
-# How far to look for a value's type. This depth reaches the model in Pydantic's Optional[Model].
-_TYPE_DEPTH, _TYPE_WIDTH = 2, 8
-# llama.cpp reads bounds into C integers, where a larger one wraps around.
-_BOUNDS = {**dict.fromkeys(("maxLength", "maxItems"), 2**31), **dict.fromkeys(KEYWORDS_BY_TYPE["number"], 2**63 - 1)}
+SCALARS = frozenset(("number", "integer", "boolean", "null"))
+_CHOICE_DEPTH = 6
+_ELEMENT_DEPTH, _REPEATS = 12, 3  # how far the stand-in for MiniMax M3 goes, and how often into one reference
 
 
-def for_converter(document: Schema, label: str) -> Schema:
-    """The constraints of a valid schema, less those on which llama.cpp's converter would fail or print a warning.
+def reader_of(schema: Schema) -> tuple[Reader, Schema]:
+    """A reader that forgives, and the copy of the schema that it reads."""
+    document = copy.deepcopy(schema)
+    return Reader(References(document), lenient=True), document
 
-    It names rules after references, across all the schemas of a request, so each needs a `label` of its own.
+
+def implied_type(flat: Schema) -> list[str]:
+    """For a schema without `type`, that of its keywords, if it has any."""
+    return [name for name, keys in KEYWORDS_BY_TYPE.items() if flat.keys() & {*keys, *OURS_BY_TYPE[name]}][:1]
+
+
+def _choices(flat: Schema) -> list[Any]:
+    return flat.get("oneOf") or flat.get("anyOf") or []
+
+
+def types_in(reader: Reader, schema: Any, depth: int = 0) -> list[str]:
+    """The types that the schema's grammar may allow, in its order. Null is last."""
+    reader.count(1)
+    if (flat := reader.flat(schema)) is None:
+        return []
+    names = flat.get("type", ())
+    if _choices(flat) and depth < _CHOICE_DEPTH:
+        names = [name for choice in _choices(flat) for name in types_in(reader, choice, depth + 1)]
+    elif not names:
+        names = TYPES if "enum" in flat or _choices(flat) else implied_type(flat) or TYPES
+    possible = possible_types(flat)
+    possible |= {"number"} if "integer" in possible and "number" in names and "integer" not in names else set()
+    return sorted(dict.fromkeys(name for name in names if name in possible), key=lambda name: name == "null")
+
+
+def properties_in(reader: Reader, schema: Any, depth: int = 0) -> dict[str, Any]:
+    """The declared or required properties, with those of the schema's choices."""
+    reader.count(1)
+    flat = reader.flat(schema) or {}
+    options: dict[str, list[Any]] = {}
+    for choice in _choices(flat) if depth < _CHOICE_DEPTH else ():
+        for name, part in properties_in(reader, choice, depth + 1).items():
+            options.setdefault(name, []).append(part)
+    names = dict.fromkeys((*flat.get("properties", ()), *flat.get("required", ()), *options))
+    return {n: both(reader.value_of(flat, n), {"anyOf": options[n]} if n in options else True) for n in names}
+
+
+def reads_as_text(types: list[str]) -> bool:
+    """Whether llama.cpp's parser is to take such an argument for text, which then gets its type from us."""
+    return "string" in types or "null" in types or SCALARS.issuperset(types)
+
+
+def stand_in(schema: Schema, nested: bool) -> Schema:
+    """The properties from which llama.cpp builds a parser that reads whatever our grammar for `schema` allows.
+
+    `nested` is for a family that writes a tag for each value at any depth.
     """
-    names: dict[str, str] = {}
-    pending: list[str] = []
-
-    def respell(schema: Any) -> Schema | None:
-        try:
-            found = constraints(schema)
-        except Invalid:
-            return None
-        found = {key: value for key, value in found.items() if key not in _BOUNDS or abs(value) < _BOUNDS[key]}
-        if reference := found.get("$ref"):
-            if reference not in names:
-                names[reference] = f"{label}-{len(names)}"
-                pending.append(reference)
-            found["$ref"] = f"#/$defs/{names[reference]}"
-        if found.pop("pattern", None):
-            found.setdefault("type", ["string"])
-        if len(found.get("type", ())) == 1:
-            (found["type"],) = found["type"]
-        if "properties" in found:
-            members = {name: respell(member) for name, member in found["properties"].items()}
-            found["properties"] = {name: member for name, member in members.items() if member is not None}
-        for key in found.keys() & {"allOf", "anyOf", "oneOf", "prefixItems"}:
-            found[key] = [part for part in map(respell, found[key]) if part is not None]
-        if "items" in found and "prefixItems" not in found:
-            items = respell(found["items"])
-            found.update({"items": {}, "maxItems": 0} if items is None else {"items": items})
-        else:
-            found.pop("items", None)  # it would hide the tuple
-        if isinstance(others := found.get("additionalProperties"), dict):
-            found["additionalProperties"] = False if (kept := respell(others)) is None else kept
-        return found
-
-    root = respell(_inlined(document, document)) or {}
-    definitions: dict[str, Schema] = {}
-    while pending:
-        reference = pending.pop()
-        with suppress(Invalid):  # in a part that nothing reaches
-            definitions[names[reference]] = respell(follow(document, reference)) or {}
-    root = {**root, "$defs": definitions} if definitions else root
-    if "properties" in root:
-        root["properties"] = {name: _as_argument(member, root) for name, member in root["properties"].items()}
-    return root
+    reader, document = reader_of(schema)
+    members = properties_in(reader, document)
+    return {name: _shape(reader, part, () if nested else None, True) for name, part in members.items()}
 
 
-def _as_argument(schema: Schema, document: Schema) -> Schema:
-    """For families that write each argument apart. Some take it for text unless it has another `type` at its top."""
-    names = _types(schema, document)
-    if not names or "string" in names or schema.get("type") in ("object", "array"):
-        return schema
-    # llama.cpp reads a choice before the type beside it, and gives it a rule of its own, which a number lacks.
-    return {"type": names[0], "anyOf": schema.get("anyOf") or [schema]}
+def _shape(reader: Reader, schema: Any, inside: tuple[str, ...] | None, at_top: bool = False) -> Schema:
+    types = types_in(reader, schema)
+    if "string" in types or (at_top and (reads_as_text(types) if inside is None else SCALARS.issuperset(types))):
+        return {"type": "string"}
+    shapes: list[Schema] = []
+    if inside is not None and len(inside) < _ELEMENT_DEPTH and inside.count(key := repr(schema)) < _REPEATS:
+        flat, inside = reader.flat(schema) or {}, (*inside, key)
+        if members := properties_in(reader, schema):
+            shapes.append({"properties": {name: _shape(reader, part, inside) for name, part in members.items()}})
+        for array in filter(None, map(reader.flat, _choices(flat) or [schema])):
+            if "array" in types_in(reader, array) and "prefixItems" not in array:
+                shapes.append({"type": "array", "items": _shape(reader, array.get("items", True), inside)})
+    json = {"type": "integer"}  # its parser reads any JSON
+    return {"anyOf": [*shapes, json]} if shapes else json
 
 
-def _types(schema: Any, document: Schema, depth: int = 0) -> list[str]:
-    """The types that the schema names, itself or in the first levels of its choices and references. Null is last."""
-    names: list[str] = []
-    with suppress(Invalid):
-        found = constraints(schema)
-        names += found.get("type", ())
-        parts = [part for key in ("allOf", "anyOf", "oneOf") for part in found.get(key, ())[:_TYPE_WIDTH]]
-        parts += [follow(document, found["$ref"])] if "$ref" in found else []
-        if depth < _TYPE_DEPTH and not names:
-            names = [name for part in parts for name in _types(part, document, depth + 1)]
-    return sorted(dict.fromkeys(names), key=lambda name: name == "null")
+def for_strict_templates(schema: Schema) -> Schema:
+    """The schema with one `type` on every value, `items` on every array and so on, which some templates count on."""
+    reader, document = reader_of(schema)
+    return _strict(reader, document)
 
 
-def arguments_of(document: Schema) -> list[Any]:
-    """The schemas of the properties that `for_converter` keeps, in its order."""
-    members = _inlined(document, document).get("properties", {})
-    return [members[name] for name in for_converter(document, "").get("properties", ())]
-
-
-def _inlined(schema: Any, document: Schema) -> Schema:
-    """Families that write each argument apart look for `properties` at the top, and not behind a reference."""
-    found = constraints(schema)
-    parts = [follow(document, found.pop("$ref"))] if "$ref" in found else []
-    for part in [*parts, *found.pop("allOf", ())]:
-        found = merge(found, _inlined(part, document), set())
-    return found
-
-
-def for_strict_templates(schema: Any, document: Schema) -> Schema:
-    """The schema with one `type` on every value and `items` on every array, which some templates take for granted."""
+def _strict(reader: Reader, schema: Any) -> Schema:
     found = dict(schema) if isinstance(schema, dict) else {}
-    for key in ("anyOf", "oneOf"):
-        if isinstance(found.get(key), list):
-            found[key] = [for_strict_templates(choice, document) for choice in found[key]]
+    for key, kind in (("properties", dict), ("required", list), ("enum", list), ("anyOf", list), ("oneOf", list)):
+        if key in found and not isinstance(found[key], kind):
+            found[key] = kind()
+    if not isinstance(found.get("description", ""), str):
+        del found["description"]
+    if "enum" in found:
+        found["enum"] = [value for value in found["enum"] if value is not None]
+    for key in found.keys() & {"anyOf", "oneOf"}:
+        found[key] = [_strict(reader, choice) for choice in found[key]]
     # Any value may be written as a string, which makes that the least misleading guess.
-    found["type"] = next(iter(_types(schema, document)), "string")
+    types = types_in(reader, schema)
+    found["type"] = types[0] if 0 < len(types) < len(TYPES) else "string"
     if found["type"] == "array":
-        found["items"] = for_strict_templates(found.get("items"), document)
-    if isinstance(members := found.get("properties"), dict):
-        found["properties"] = {name: for_strict_templates(member, document) for name, member in members.items()}
+        found["items"] = _strict(reader, found.get("items"))
+    if "properties" in found:
+        found["properties"] = {name: _strict(reader, member) for name, member in found["properties"].items()}
     return found

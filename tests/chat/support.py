@@ -1,6 +1,8 @@
 """Steering a model through a scripted reply, and reading what it was asked and what it said."""
 
 import json
+import os
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -136,8 +138,38 @@ def prompt_of(llm, messages, **options):
     return llm._model.detokenize(completion_arguments(llm, messages, **options)["prompt"], special=True).decode()
 
 
+def planned(llm, messages, **options):
+    """The prompt's text and the completion's other arguments. The model does not run."""
+
+    def refuse(prompt, **arguments):
+        raise LookupError(llm._model.detokenize(prompt, special=True).decode(), arguments)
+
+    llm.create_completion = refuse
+    try:
+        llm.create_chat_completion(messages, **options)
+    except LookupError as error:
+        return error.args
+    finally:
+        del llm.create_completion
+
+
+def planned_prompt(llm, messages, **options):
+    return planned(llm, messages, **options)[0]
+
+
 def with_results(messages, choice, result="sunny and 21 degrees"):
     results = [
         {"role": "tool", "tool_call_id": call["id"], "content": result} for call in choice["message"]["tool_calls"]
     ]
     return [*messages, choice["message"], *results]
+
+
+def written_call(llm, tools, name, arguments):
+    """The reply with which the template says that its model makes this call."""
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+    message = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]}
+    cue = planned_prompt(llm, QUESTION, tools=tools)
+    whole = planned_prompt(llm, [*QUESTION, message], tools=tools, add_generation_prompt=False)
+    cue, whole = (prompt.rpartition(QUESTION[0]["content"])[2] for prompt in (cue, whole))
+    shared = os.path.commonprefix([cue, whole])  # noqa: RUF071
+    return whole[len(re.sub(r"<[^<>]*$", "", shared)) :]

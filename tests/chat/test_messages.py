@@ -125,7 +125,7 @@ MALFORMED = [
     ({"tools": [WEATHER, WEATHER]}, "name of its own"),
     ({"tools": tool(name='a"b')}, "quotes"),
     ({"tools": tool(parameters="{}")}, "parameters"),
-    ({"tools": tool(parameters={"properties": {"a": {"$ref": "#/none"}}})}, "#/none"),
+    ({"response_format": {"type": "json_object", "schema": {"$ref": "#/none"}}}, "#/none"),
     ({"tools": tool(parameters=nested(500))}, "deep|depth"),
     ({"tools": tool(parameters=nested(100_000)), "tool_choice": "none"}, "recursion"),
     ({"tools": TOOLS, "tool_choice": named("missing")}, "Tool choice 'missing' not found in tools"),
@@ -134,7 +134,7 @@ MALFORMED = [
     ({"tools": TOOLS, "tool_choice": "required", "grammar": LlamaGrammar.from_string('root ::= "a"')}, "grammar"),
     ({"response_format": "json"}, "dict or a Pydantic"),
     ({"response_format": {"type": "xml"}}, "xml"),
-    ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, '"schema"'),
+    ({"response_format": {"type": "json_schema", "json_schema": "a"}}, "json_schema must be a dict"),
     ({"response_format": {"type": "json_object", "schema": {"enum": []}}}, "enum"),
     ({"reasoning_format": "yes"}, "reasoning_format"),
     ({"assistant_prefill": True}, "last message"),
@@ -196,8 +196,10 @@ def test_nothing_in_a_request_aborts_the_chat_code_or_makes_it_print():
     result = run_python(code)
     assert result.stderr == ""
     assert result.stdout.splitlines() == [
-        f"{empty} ChatTemplateError answered answered Fine."
-        for empty in ("ChatTemplateError", "ChatTemplateError", "answered", "answered")
+        "ChatTemplateError ChatTemplateError answered answered Fine.",
+        "ChatTemplateError answered answered answered Fine.",
+        "answered answered answered answered Fine.",
+        "answered answered answered answered Fine.",
     ]
 
 

@@ -1,22 +1,21 @@
-"""template_grammar.py finds llama.cpp's rules for JSON by their names. One that it misses stays in force silently."""
+"""We find llama.cpp's rules for values by their names. One that we miss would leave a stand-in's schema in force."""
 
-import json
 import re
-from contextlib import suppress
 
 import pytest
 
-from llama_cpp import ChatTemplateError, Llama
-from llama_cpp._chat.tools import template_grammar
-from llama_cpp._native.chat import template_for
-from tests.support import models
+from tests.chat.histories import TEMPLATES
+from tests.chat.support import QUESTION, load, planned
+from tests.chat.test_arguments import ODD_TOOLS
 
-# llama.cpp gets a schema with one number and we another, so the grammar shows whose rules it uses.
-THEIRS, OURS = "111222", "333444"
-
-
-def holding(number):
-    return {"type": "object", "properties": {"a": {"type": "integer", "enum": [int(number)]}}, "required": ["a"]}
+NUMBER = 333444
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "enum": [NUMBER]}}, "required": ["a"]}
+TOOLS = [{"type": "function", "function": {"name": name, "description": "", "parameters": SCHEMA}} for name in "fg"]
+REQUESTS = {
+    "auto": {"tools": TOOLS},
+    "required": {"tools": TOOLS, "tool_choice": "required"},
+    "answer": {"response_format": {"type": "json_object", "schema": SCHEMA}, "reasoning_format": "auto"},
+}
 
 
 def reachable(grammar):
@@ -28,31 +27,13 @@ def reachable(grammar):
     return "\n".join(rules.get(name, "") for name in names)
 
 
-@pytest.mark.parametrize("purpose", ["calls", "answer"])
-def test_our_rules_replace_llama_cpp_s_under_every_template(purpose):
-    tools = [
-        {"type": "function", "function": {"name": n, "description": "", "parameters": holding(THEIRS)}} for n in "fg"
-    ]
-    request = {"messages": [{"role": "user", "content": "Hi"}], "eos": "</s>", "variables": {}, "prefill": False}
-    request |= {"add_generation_prompt": True, "enable_thinking": True, "parallel_tool_calls": True}
-    if purpose == "calls":
-        request |= {"tools": tools, "tool_choice": "required", "schema": None}
-    else:
-        request |= {"tools": [], "tool_choice": "none", "schema": holding(THEIRS)}
-
-    replaced, missed = [], []
-    with Llama(models.tiny(), vocab_only=True, verbose=False) as llm:
-        for path in sorted((models.LLAMA_CPP_MODELS / "templates").glob("*.jinja")):
-            grammar = ""
-            if template := template_for(llm._engine.model, path.read_text(encoding="utf-8"), "<s>"):
-                with suppress(ChatTemplateError):
-                    grammar = template.apply(json.dumps(request).encode()).grammar
-            if THEIRS not in reachable(grammar):
-                continue
-            if purpose == "calls":
-                rules = reachable(template_grammar.for_calls(grammar, [holding(OURS)] * 2))
-            else:
-                rules = reachable(template_grammar.for_answer(grammar, holding(OURS)))
-            (replaced if OURS in rules and THEIRS not in rules else missed).append(path.stem)
-    assert missed == []
-    assert len(replaced) >= 50
+@pytest.mark.filterwarnings("ignore:The grammar does not enforce")
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_our_rules_replace_the_stand_ins_and_no_odd_tool_fails(template):
+    with load(template=template, n_ctx=8192) as llm:
+        for options in REQUESTS.values():
+            prompt, arguments = planned(llm, QUESTION, **options)
+            rules = reachable(arguments["grammar"].text)
+            assert str(NUMBER) in rules
+            assert "__any_" not in rules + prompt
+        assert "odd5" in planned(llm, QUESTION, tools=ODD_TOOLS)[0]

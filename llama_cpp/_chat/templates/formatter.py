@@ -6,8 +6,18 @@ from typing import Any, Protocol
 
 from ..._engine.callbacks import StoppingCriteriaList
 from ..._errors import ArgumentTypeError
-from ..messages import MEDIA_MARKER, Message, checked_messages, is_text, parts_of, text_of
+from ..messages import (
+    MEDIA_MARKER,
+    Message,
+    checked_messages,
+    is_text,
+    is_thought,
+    parts_of,
+    text_of,
+    without_thought_parts,
+)
 from . import jinja
+from .quirks import needed_variables
 
 
 @dataclass
@@ -58,7 +68,10 @@ def fit_content(source: str, messages: Sequence[Any]) -> list[Message]:
     """The messages, each with its content in a form that the template `source` prints."""
     fitted = checked_messages(messages)
     for message in fitted:
-        role, parts = message["role"], parts_of(message)
+        role = message["role"]
+        if any(map(is_thought, parts_of(message) or ())) and not jinja.prints_thought_parts(source, role):
+            message.update(without_thought_parts(message))
+        parts = parts_of(message)
         if parts is None:
             if message["content"] is None:
                 message["content"] = ""
@@ -75,6 +88,7 @@ class TemplateFormatter(ChatFormatter):
     """Renders a Hugging Face chat template, which is compiled at its first use."""
 
     strftime_now = staticmethod(jinja.strftime_now)
+    _may_lose_text = False  # a history is rearranged only if the template refuses it
 
     def __init__(
         self,
@@ -135,6 +149,7 @@ class TemplateFormatter(ChatFormatter):
             "tools": tools,
             "tool_choice": tool_choice,
             "strftime_now": self.strftime_now,
+            **needed_variables(self.template, tools, functions),
             **kwargs,
         }
         prompt = jinja.render(self.template, messages=fit_content(self.template, messages), **variables)

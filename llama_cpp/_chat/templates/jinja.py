@@ -13,6 +13,8 @@ from ..._errors import ChatTemplateError, LlamaError
 if TYPE_CHECKING:
     import jinja2
 
+BYTE_ORDER_MARK = "\ufeff"  # a file that was saved on Windows may begin with one
+
 
 def tojson(
     x: Any,
@@ -72,7 +74,7 @@ def compiled(source: str) -> jinja2.Template:
     environment.filters["tojson"] = tojson
     environment.globals.update(raise_exception=_refuse, strftime_now=strftime_now)
     try:
-        return environment.from_string(source)
+        return environment.from_string(source.lstrip(BYTE_ORDER_MARK))
     except TemplateSyntaxError as error:
         reason = f"line {error.lineno}: {error.message}"
     except (RecursionError, SyntaxError):
@@ -120,8 +122,29 @@ def prints_content(source: str, role: str, *, parts: bool) -> bool:
         conversation = {"user": [probe], "assistant": [user, probe, user]}.get(role, [probe, user])
         prompt = _try(source, conversation)
         if _PROBE in prompt:
-            return f"{_PROBE}'}}" not in prompt and f'{_PROBE}"}}' not in prompt  # the list itself was printed
+            return not _is_dumped(prompt)
     return False
+
+
+@functools.lru_cache(maxsize=64)
+def prints_thought_parts(source: str, role: str) -> bool:
+    """Whether the template knows parts of the type "thinking" in a `role` message."""
+    probe = {"role": role, "content": [{"type": "thinking", "thinking": _PROBE}, {"type": "text", "text": "a"}]}
+    user: dict[str, Any] = {"role": "user", "content": "a"}
+    prompt = _try(source, {"user": [probe], "assistant": [user, probe]}.get(role, [probe, user]))
+    return _PROBE in prompt and not _is_dumped(prompt)
+
+
+def _is_dumped(prompt: str) -> bool:
+    """Whether the list of parts itself was printed."""
+    return f"{_PROBE}'}}" in prompt or f'{_PROBE}"}}' in prompt
+
+
+@functools.lru_cache(maxsize=32)
+def needs_tool_list(source: str) -> bool:
+    """Whether the template fails where `tools` is None, as some that were written for tool use do."""
+    question = [{"role": "user", "content": "a"}]
+    return not _try(source, question, tools=None) and bool(_try(source, question, tools=[]))
 
 
 @functools.lru_cache(maxsize=32)

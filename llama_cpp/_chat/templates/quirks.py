@@ -1,9 +1,12 @@
 """Repairs for the few real templates that fail on valid tools or on a valid history."""
 
 import hashlib
+import json
 import re
+from typing import Any
 
-from ..messages import Message, text_of
+from ..messages import Message, calls_of, text_of, to_json, with_text
+from .jinja import BYTE_ORDER_MARK, needs_tool_list, strftime_now
 
 _THOUGHTS = "<|channel|>analysis<|message|>"
 _CHANNELS = re.compile(
@@ -14,8 +17,21 @@ _CHANNELS = re.compile(
 
 
 def repaired_source(source: str) -> str:
-    """Command R+ means an array's "items" and gets the method of that name, on which llama.cpp's Jinja fails."""
-    return source.replace("_type(json_spec.items)", "_type(json_spec['items'])")
+    """For llama.cpp's Jinja."""
+    # Command R+ means an array's "items", and gets the method of that name.
+    source = source.replace("_type(json_spec.items)", "_type(json_spec['items'])")
+    # MiniCPM5 prints an argument as it is, which gives nothing for an object.
+    nested = "param_value | tojson if param_value is iterable and param_value is not string"
+    source = source.replace("{{- param_value }}", f"{{{{- {nested} else param_value }}}}")
+    return source.lstrip(BYTE_ORDER_MARK)
+
+
+def needed_variables(source: str, tools: Any, functions: Any) -> dict[str, Any]:
+    """Those without which Jinja2 cannot render the template."""
+    if "Today is ' + datetime" in source:  # FireFunction, which reads its tools as text
+        listing = functions if isinstance(functions, str) else to_json(functions or tools or [], "tools")
+        return {"functions": listing, "datetime": strftime_now("%b %d %Y")}
+    return {"tools": []} if tools is None and needs_tool_list(source) else {}
 
 
 def accepted_history(source: str, messages: list[Message]) -> list[Message]:
@@ -23,7 +39,29 @@ def accepted_history(source: str, messages: list[Message]) -> list[Message]:
         return [_without_channels(message) for message in messages]
     if "IDs should be alphanumeric strings with length 9" in source:
         return [_with_short_ids(message) for message in messages]
+    if "missing a thinking field" in source:  # K2 Horizon, which takes an empty one
+        return [{"reasoning": "", **message} if message["role"] == "assistant" else message for message in messages]
+    if "List of tools: " in source and "tool_calls" not in source:
+        return [_with_calls_in_content(message) for message in messages]
     return messages
+
+
+def _with_calls_in_content(message: Message) -> Message:
+    """The first templates of LFM2 expect a reply as the model wrote it."""
+
+    def written(call: dict[str, str]) -> str:
+        try:
+            pairs = [
+                f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in json.loads(call["arguments"]).items()
+            ]
+        except (ValueError, AttributeError, RecursionError):
+            pairs = []
+        return f"{call['name']}({', '.join(pairs)})"
+
+    if not (calls := calls_of(message)):
+        return message
+    words = {key: value for key, value in message.items() if key not in ("tool_calls", "function_call")}
+    return with_text(words, after=f"<|tool_call_start|>[{', '.join(map(written, calls))}]<|tool_call_end|>")
 
 
 def _without_channels(message: Message) -> Message:

@@ -53,6 +53,8 @@ def plan(model: Model, request: ChatRequest) -> Turn:
     turn = turn_from(model, formatted(render, request), request)
     if request.forced:
         turn.prompt += _DIALECT.write(request.forced, "")
+    elif request.prefill and request.choice == "required":
+        turn.prompt += "\n"
     elif request.prefill:
         request = replace(request, choice="none")  # the message has begun, and no call can follow one
     turn.legacy = True

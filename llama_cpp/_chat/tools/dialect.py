@@ -11,6 +11,7 @@ from . import gbnf
 from .parsed import ParsedCall, ParsedReply, Parser
 from .thinking import Thinking
 
+_WORD_ENDS = r"(?=[^\w.-])"
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)|[][{}]', re.DOTALL)
 
 
@@ -26,6 +27,11 @@ class Dialect:
 
     def write(self, name: str, arguments: str) -> str:
         return self.before_name + name + self.after_name + arguments + self.after_arguments
+
+    def begun_call(self, prefill: str) -> str:
+        """The end of a prefill, from where it opens a call that it does not close."""
+        _, marker, rest = prefill.rpartition(self.switch) if self.switch else ("", "", "")
+        return marker + rest if marker and not rest.rstrip().endswith(self.after_arguments or "}") else ""
 
     def grammar(self, request: ChatRequest, thinking: Thinking | None = None) -> Grammar:
         """What `request` allows of calls and words. `thinking` is a block that may come first."""
@@ -56,14 +62,19 @@ class Dialect:
             block = block if thinking.opened else f"({gbnf.literal(thinking.start)} {block})?"
         return Grammar(f"root ::= {block} ({' | '.join(replies)})\n{''.join(rules)}")
 
-    def parser(self, request: ChatRequest) -> Parser:
+    def parser(self, request: ChatRequest, begun: str = "") -> Parser:
         names = sorted((function["name"] for function in request.callable), key=len, reverse=True)
-        opening = re.compile(f"{_loose(self.before_name)}({'|'.join(map(re.escape, names))}){_loose(self.after_name)}")
-        opener = re.compile(_loose(self.opener))
+        name = f"({'|'.join(map(re.escape, names))}){_WORD_ENDS}"
+        opening = re.compile(_loose(self.before_name) + name + _loose(self.after_name))
+        opener = re.compile(
+            _loose(self.opener)
+            if not self.opener.rstrip()[-1:].isalpha()
+            else rf"{re.escape(self.opener.rstrip())}{_WORD_ENDS}\s*"
+        )
         answers_in_json = request.schema is not None and request.choice == "auto"
 
         def parse(text: str, _tokens: Sequence[int], final: bool) -> ParsedReply:
-            text = text if request.prefill else text.lstrip()
+            text = begun + (text if request.prefill else text.lstrip())
             words = opener.match(text) if self.opener or not opening.match(text) else None
             start = words.end() if words else 0
             if words and (not self.switch or (answers_in_json and not self.switch.startswith(text[:1]))):
@@ -77,6 +88,10 @@ class Dialect:
             return ParsedReply(before_stop(text[start:], [self.switch]) if words else "", calls=calls)
 
         return parse
+
+
+# The form that most open models have met in training.
+GENERIC = Dialect('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", switch="<tool_call>")
 
 
 def _loose(marker: str) -> str:

@@ -27,6 +27,11 @@ class MissingTokenizerError(InvalidArgumentError, AssertionError):
     """The format needs the model's Hugging Face tokenizer."""
 
 
+def _members(schema: Any, key: str) -> Mapping[str, Any]:
+    found = schema.get(key) if isinstance(schema, Mapping) else None
+    return found if isinstance(found, Mapping) else {}
+
+
 def _typescript(schema: Any, depth: int) -> str:
     if not isinstance(schema, Mapping):
         return "any"
@@ -35,22 +40,24 @@ def _typescript(schema: Any, depth: int) -> str:
     if schema.get("type") == "array":
         return f"Array<{_typescript(schema.get('items'), depth + 1)}>"
     if schema.get("type") == "object":
-        margin, fields = "  " * depth, schema.get("properties", {}).items()
+        margin, fields = "  " * depth, _members(schema, "properties").items()
         body = "".join(f"{margin}  {name}: {_typescript(field, depth + 1)},\n" for name, field in fields)
         return f"{{\n{body}{margin}}}"
-    return " | ".join(f'"{value}"' for value in schema["enum"]) if "enum" in schema else str(schema.get("type", "any"))
+    if isinstance(schema.get("enum"), list):
+        return " | ".join(f'"{value}"' for value in schema["enum"])
+    return str(schema.get("type", "any"))
 
 
 def _namespace(functions: Sequence[Mapping[str, Any]], margin: str) -> str:
     lines = ["// Supported function definitions that should be called when necessary.", "namespace functions {", ""]
     try:
-        shared = {name: schema for f in functions for name, schema in f.get("parameters", {}).get("$defs", {}).items()}
+        shared = {name: schema for f in functions for name, schema in _members(f.get("parameters"), "$defs").items()}
         lines += [f"  type {name} = {_typescript(schema, 1)};" for name, schema in shared.items()]
         for function in functions:
             parameters = function.get("parameters", {})
             lines += [f"{margin}// {function.get('description', '')}", f"{margin}type {function['name']} = (_: {{"]
-            for name, schema in parameters.get("properties", {}).items():
-                optional = "" if name in parameters.get("required", ()) else "?"
+            for name, schema in _members(parameters, "properties").items():
+                optional = "" if isinstance(required := parameters.get("required"), list) and name in required else "?"
                 lines.append(f"{margin * 2}// {schema.get('description', '') if isinstance(schema, Mapping) else ''}")
                 lines.append(f"{margin * 2}{name}{optional}: {_typescript(schema, 2)},")
             lines += [f"{margin}}}) => any;", ""]

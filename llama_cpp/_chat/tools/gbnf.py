@@ -30,12 +30,12 @@ def loose(text: str) -> str:
 
 
 def without(marker: str, name: str) -> str:
-    """Rules under which `name` is any text free of `marker`, whose first character must not recur in it."""
+    """Rules under which `name` is any text free of `marker`, whose first character recurs in it only at once."""
     states = [name, *(f"{name}-{matched}" for matched in range(1, len(marker)))]
     rules = []
     for matched, char in enumerate(marker):
         branches = ['""', f"[^{_escaped(marker[0] + char)}] {name}"]
-        if len(marker) > 1:
+        if len(marker) > 1 and (char != marker[0] or not matched):
             branches.append(f"{literal(marker[0])} {states[1]}")
         if 0 < matched < len(marker) - 1:
             branches.append(f"{literal(char)} {states[matched + 1]}")

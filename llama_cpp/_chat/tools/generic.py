@@ -2,20 +2,17 @@
 
 import secrets
 from dataclasses import replace
-from typing import Any
 
 from ..._errors import ChatTemplateError
 from ..._native.grammar import Grammar
 from ..._native.model import Model
-from ..messages import RESULT_ROLES, Message, calls_of, text_of, to_json, with_text
+from ..messages import Message, text_of, to_json, with_text
 from ..request import ChatRequest, arguments_gbnf
 from ..templates.formatter import ChatFormatter, ChatFormatterResponse, StopAtTokens
+from ..templates.repairs import calls_as_text
 from ..turn import Turn, tokens_among
-from .dialect import Dialect
+from .dialect import GENERIC, Dialect
 from .thinking import Thinking
-
-# The form that most open models have met in training.
-GENERIC = Dialect('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", switch="<tool_call>")
 
 
 def formatted(render: ChatFormatter, request: ChatRequest) -> ChatFormatterResponse:
@@ -43,17 +40,21 @@ def turn_from(model: Model, result: ChatFormatterResponse, request: ChatRequest)
     return turn
 
 
-def complete_turn(model: Model, turn: Turn, request: ChatRequest, dialect: Dialect = GENERIC) -> Turn:
-    """Give the turn the grammar and the parser that the request's tools and reasoning options need."""
+def complete_turn(model: Model, turn: Turn, request: ChatRequest, dialect: Dialect = GENERIC, begun: str = "") -> Turn:
+    """Give the turn the grammar and the parser that the request's tools and reasoning options need.
+
+    `begun` is the part of a reply that the prompt holds already.
+    """
     thinking = Thinking.of(turn.prompt, request.completion)
     if request.forced:
         turn.forced = request.forced
         turn.options["grammar"] = Grammar(arguments_gbnf(request.callable[0]))
         return turn
     if request.callable:
-        may_think = thinking.opened or request.watches_reasoning
-        turn.options["grammar"] = dialect.grammar(request, thinking if may_think else None)
-        turn.parse = thinking.around(dialect.parser(request), split=request.split_reasoning)
+        begun = dialect.begun_call(text_of(request.messages[-1])) if request.prefill else begun
+        may_think = not begun and (thinking.opened or request.watches_reasoning)
+        turn.options["grammar"] = replace(dialect.grammar(request, thinking if may_think else None), prefill=begun)
+        turn.parse = thinking.around(dialect.parser(request, begun), split=request.split_reasoning)
         markers = dialect.write("a", "{}"), dialect.opener, dialect.separator or "", dialect.ending
         turn.visible_tokens = tokens_among(model, *markers)
     elif request.schema is not None or request.completion.get("grammar") is not None:
@@ -68,7 +69,7 @@ def complete_turn(model: Model, turn: Turn, request: ChatRequest, dialect: Diale
 
 def generic_turn(model: Model, render: ChatFormatter, request: ChatRequest) -> Turn:
     if request.functions:
-        request = replace(request, messages=_calls_as_text(request.messages))
+        request = replace(request, messages=calls_as_text(request.messages))
     if request.callable and not request.forced:
         # The formatter must not list the tools a second time, with another way to call them.
         request = request.without_tool_keywords()
@@ -100,24 +101,3 @@ def with_instructions(render: ChatFormatter, request: ChatRequest, instructions:
         return [system, *messages]
     messages[first] = with_text(messages[first], before=f"{instructions}\n\n")
     return messages
-
-
-def _calls_as_text(messages: list[Message]) -> list[Message]:
-    """The history with only the roles and fields that every format knows."""
-    plain: list[Message] = []
-    after_result = False
-    for message in messages:
-        is_result = message["role"] in RESULT_ROLES
-        if is_result:
-            message = with_text(message, before="<tool_response>\n", after="\n</tool_response>")
-            message = {"role": "user", "content": message["content"]}
-        elif calls := calls_of(message):
-            lines = [text_of(message), *(GENERIC.write(call["name"], call["arguments"]) for call in calls)]
-            message = {"role": message["role"], "content": "\n".join(filter(None, lines))}
-        previous: Any = plain[-1]["content"] if after_result else None
-        if message["role"] == "user" and isinstance(previous, str):  # some templates insist that roles alternate
-            plain[-1] = with_text(message, before=f"{previous}\n")
-        else:
-            plain.append(message)
-        after_result = is_result
-    return plain

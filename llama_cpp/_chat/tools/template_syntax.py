@@ -1,24 +1,55 @@
 """A turn through llama.cpp's chat code, for templates that know tool calls or thinking."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from ..._errors import ChatTemplateError
+from ..._errors import ChatTemplateError, GrammarError
 from ..._native.chat import Applied, Template, template_for
 from ..._native.grammar import Grammar
 from ..._native.model import Model
-from ..messages import as_json
-from ..request import ChatRequest, arguments_gbnf, gbnf_of, parameters_of
+from ..._native.sampler import Sampler
+from ..._native.sampling_options import SamplingOptions
+from ..messages import Message, as_json, is_text, parts_of, text_of, without_thought_parts
+from ..request import ChatRequest
 from ..templates.formatter import TemplateFormatter
+from ..templates.jinja import prints_thought_parts
 from ..templates.quirks import repaired_source
 from ..turn import Turn, tokens_among
 from . import gbnf, template_grammar
-from .generic import describe_tools, formatted, turn_from, with_instructions
+from .argument_types import ArgumentTypes
+from .dialect import Dialect
+from .generic import complete_turn, describe_tools, formatted, turn_from, with_instructions
 from .parsed import ParsedCall, ParsedReply, Parser
 from .template_inputs import template_inputs
 from .thinking import Thinking
+
+_FUNCTIONARY = Dialect(">>>", "\n", separator=" ", opener=">>>all\n", switch=">>>")
+
+
+def with_thoughts_apart(model: Model, formatter: TemplateFormatter, request: ChatRequest) -> list[Message]:
+    """The history with its thoughts where templates look for them, whichever `reasoning_format` it was made under."""
+    template = template_for(model, repaired_source(formatter.template), formatter.bos_token)
+    thinking = _thinking(template.sample) if template and template.sample else None
+    if not thinking:
+        return request.messages
+
+    def apart(message: Message) -> Message:
+        if message["role"] != "assistant":
+            knows_parts = prints_thought_parts(formatter.template, message["role"])
+            return without_thought_parts(message, thinking.start, thinking.ends[0]) if knows_parts else message
+        if "reasoning_content" in message or not all(map(is_text, parts_of(message) or ())):
+            return message
+        text = text_of(message)
+        tagged = replace(thinking, opened=False) if text.lstrip().startswith(thinking.start) else thinking
+        thoughts, answer = tagged.split(text, True)
+        if thinking.ends[0] not in text or not thoughts.strip():
+            return message
+        return {**message, "content": answer, "reasoning_content": thoughts.strip()}
+
+    kept = len(request.messages) - request.prefill
+    return [*map(apart, request.messages[:kept]), *request.messages[kept:]]
 
 
 def template_syntax_turn(
@@ -30,11 +61,6 @@ def template_syntax_turn(
         return None
     if uses_tools and not template.writes_calls and not (request.callable and template.lists_tools):
         return None
-    # llama.cpp's converter knows none of our limits, so ours reads each schema first.
-    for function in request.callable:
-        arguments_gbnf(function)
-    if request.schema:
-        gbnf_of(request.schema)
     if request.callable and not template.lists_tools:
         request = replace(request, messages=with_instructions(formatter, request, describe_tools(request)))
 
@@ -59,19 +85,9 @@ def _plan(
     parsers: ExitStack,
 ) -> Turn | None:
     def apply(choice: str, schema: dict[str, Any] | None = None) -> Applied:
-        try:
-            applied = template.apply(template_inputs(formatter, request, choice, schema))
-        except ChatTemplateError:
-            if not request.functions:
-                raise
-            applied = template.apply(template_inputs(formatter, request, choice, schema, strict=True))
+        applied = _apply(template, formatter, request, choice, schema)
         parsers.callback(applied.parser.close)
-        if schema:
-            return replace(applied, grammar=template_grammar.for_answer(applied.grammar, schema))
-        parameters = [parameters_of(function) for function in request.callable]
-        return (
-            replace(applied, grammar=template_grammar.for_calls(applied.grammar, parameters)) if parameters else applied
-        )
+        return replace(applied, grammar=template_grammar.for_answer(applied.grammar, schema)) if schema else applied
 
     schema = None
     if request.schema is not None and request.choice != "required":
@@ -82,13 +98,23 @@ def _plan(
         applied = apply("required" if calls_or_json else request.choice)
         if not applied.grammar and not apply("required").grammar:
             return None  # llama.cpp cannot tell how this template's model writes a call
+        if applied.generation_prompt.endswith(">>>") and not request.prefill:
+            return _functionary_turn(model, Turn(applied.prompt, False, _ends(formatter)), request)
+        if applied.grammar:
+            applied = replace(applied, grammar=template_grammar.for_calls(applied, request.callable))
     else:
         applied = apply("none", schema if thinks_before_json else None)
+    if request.prefill and request.choice == "required" and not _begins(model, applied):
+        # This family's grammar for a required call has no place for words.
+        cue = applied.generation_prompt.removesuffix(text_of(request.messages[-1]))
+        applied = replace(applied, generation_prompt=cue, parser=apply("auto").parser)
+        if not _begins(model, applied):  # nor has its message, so the call goes into one of its own
+            return _plan(model, template, formatter, replace(request, prefill=False), uses_tools, parsers)
     thinking = _thinking(applied)
     if not uses_tools and not thinking:
         return None
 
-    turn = Turn(applied.prompt, False, [formatter.eos_token] if formatter.eos_token else [])
+    turn = Turn(applied.prompt, False, _ends(formatter))
     if not uses_tools and not request.prefill:
         # Asking for the reasoning apart must not change the prompt.
         usual = turn_from(model, formatted(formatter, request), request)
@@ -123,6 +149,55 @@ def _plan(
     return turn
 
 
+def _ends(formatter: TemplateFormatter) -> list[str]:
+    return [formatter.eos_token] if formatter.eos_token else []
+
+
+def _functionary_turn(model: Model, turn: Turn, request: ChatRequest) -> Turn:
+    """For version 3.2, whose first call llama.cpp's grammar misses: the mark that opens it is in the prompt."""
+    if request.forced:
+        turn.prompt += request.forced + _FUNCTIONARY.after_name
+    return complete_turn(model, turn, request, _FUNCTIONARY, _FUNCTIONARY.before_name)
+
+
+def _apply(
+    template: Template, formatter: TemplateFormatter, request: ChatRequest, choice: str, schema: dict[str, Any] | None
+) -> Applied:
+    """A template that fails on the tools gets them in plainer forms."""
+    syntax = template.sample.syntax if template.sample else "tags"
+
+    def attempt(request: ChatRequest, strict: bool, in_words: Sequence[str] = ()) -> Applied:
+        inputs = template_inputs(formatter, request, choice, schema, syntax, strict, in_words)
+        applied = template.apply(inputs.json)
+        return replace(applied, prompt=inputs.restored(applied.prompt))
+
+    def is_refused(function: dict[str, Any]) -> bool:
+        alone = replace(request, messages=[{"role": "user", "content": "a"}], functions=[function], prefill=False)
+        with suppress(ChatTemplateError):
+            attempt(replace(alone, forced=None, allowed=None), True).parser.close()
+            return False
+        return True
+
+    if not request.functions:
+        return attempt(request, False)
+    with suppress(ChatTemplateError):
+        return attempt(request, False)
+    try:
+        return attempt(request, True)
+    except ChatTemplateError:
+        if not (refused := [function["name"] for function in request.functions if is_refused(function)]):
+            raise
+    return attempt(request, True, refused)
+
+
+def _begins(model: Model, applied: Applied) -> bool:
+    """Whether the grammar admits the end of the prompt."""
+    grammar = Grammar(applied.grammar, prefill=applied.generation_prompt)
+    with suppress(GrammarError), closing(Sampler(model, SamplingOptions(grammar=grammar))):
+        return True
+    return False
+
+
 def _thinking(applied: Applied) -> Thinking | None:
     if not applied.thinking_start or not applied.thinking_ends:
         return None
@@ -133,6 +208,10 @@ def _thinking(applied: Applied) -> Thinking | None:
 def _parser(applied: Applied, thinking: Thinking | None, request: ChatRequest) -> Parser:
     split = request.split_reasoning
     before = (applied.parse("", (), False) if request.prefill else None) or {"content": "", "reasoning": ""}
+    types = ArgumentTypes(
+        request.callable if applied.syntax in ("tags", "xml") else (),
+        only_never_text=template_grammar.notation_of(applied).says_type,
+    )
 
     def parse(text: str, tokens: Sequence[int], final: bool) -> ParsedReply:
         message = applied.parse(text, tokens, final)
@@ -145,7 +224,10 @@ def _parser(applied: Applied, thinking: Thinking | None, request: ChatRequest) -
             message["content"].removeprefix(before["content"]),
             message["reasoning"].removeprefix(before["reasoning"]),
             # Only an id that names its function (Kimi's) means something. The template may refuse any other.
-            [ParsedCall(c["name"], c["arguments"], c["id"] if c["name"] in c["id"] else "") for c in message["calls"]],
+            [
+                ParsedCall(c["name"], types.apply(c["name"], c["arguments"]), c["id"] if c["name"] in c["id"] else "")
+                for c in message["calls"]
+            ],
         )
         return reply if split or not thinking else thinking.left_in_content(text, reply)
 

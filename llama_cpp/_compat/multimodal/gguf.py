@@ -29,7 +29,12 @@ class MTMDChatHandler(MultimodalHandler):
         return template
 
     def _formatter(self, llama: Any, eos_token: str, bos_token: str) -> ChatFormatter:
-        return Jinja2ChatFormatter(self._get_chat_template(llama), eos_token, bos_token)
+        formatter = Jinja2ChatFormatter(self._get_chat_template(llama), eos_token, bos_token)
+        formatter._may_lose_text = self._keeps_old_prompts(llama)
+        return formatter
+
+    def _keeps_old_prompts(self, llama: Any) -> bool:
+        return llama._options["mmproj_path"] is None
 
     def _get_template_messages(self, messages: Sequence[Any], media_marker: str) -> list[Any]:
         def retype(part: Any) -> Any:

@@ -211,6 +211,10 @@ class MultimodalHandler(Handler):
             text = text.replace(url, media_marker)
         return text
 
+    def _keeps_old_prompts(self, llama: Host) -> bool:
+        """Whether the prompts must be llama-cpp-python's, faults included."""
+        return True
+
     def _has_hooks(self) -> bool:
         return any(is_replaced(self, hook) for hook in _HOOKS)
 
@@ -227,11 +231,11 @@ class MultimodalHandler(Handler):
         marker = f"<__media_{secrets.token_hex(8)}__>"
         items, urls = self._media_of(conversation, marker)
         conversation = mark_media(self._get_template_messages(conversation, marker), items, marker)
-        # As in llama-cpp-python, templates get no text for control tokens. Tool calls need the end of a turn, though.
+        # In llama-cpp-python, templates get no text for control tokens. Tool calls need the end of a turn, though.
         model, has_tools = llama._backend.model, bool(keywords.get("tools") or keywords.get("functions"))
-        render = self._formatter(
-            llama, _text_of(model, model.eos, special=has_tools), _text_of(model, model.bos, special=False)
-        )
+        exact = not self._keeps_old_prompts(llama)
+        eos = _text_of(model, model.eos, special=exact or has_tools)
+        render = self._formatter(llama, eos, _text_of(model, model.bos, special=exact and not model.adds_bos))
         hooks = Hooks(
             self.load_image if is_replaced(self, "load_image") or is_replaced(self, "_load_image") else None,
             partial(self._adopt_bitmap, llama) if is_replaced(self, "_create_bitmap_from_bytes") else None,

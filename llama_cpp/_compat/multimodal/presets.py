@@ -15,7 +15,14 @@ def _with_variables(options: dict[str, Any], **variables: Any) -> dict[str, Any]
     return {**options, "extra_template_arguments": {**chosen, **(options.get("extra_template_arguments") or {})}}
 
 
-class GenericMTMDChatHandler(MTMDChatHandler):
+class _Preset(MTMDChatHandler):
+    """A class that llama-cpp-python does not have."""
+
+    def _keeps_old_prompts(self, llama: Any) -> bool:
+        return False
+
+
+class GenericMTMDChatHandler(_Preset):
     """For any model, with the GGUF's template or a given one."""
 
     def __init__(
@@ -63,7 +70,7 @@ class Gemma4ChatHandler(MTMDChatHandler):
         super().__init__(clip_model_path, verbose, use_gpu, **_with_variables(kwargs, enable_thinking=enable_thinking))
 
 
-class _Thinking(MTMDChatHandler):
+class _Thinking(_Preset):
     def __init__(self, enable_thinking: bool = True, **kwargs: Any) -> None:
         """Choose whether the model thinks.
 
@@ -74,7 +81,7 @@ class _Thinking(MTMDChatHandler):
         super().__init__(**_with_variables(kwargs, enable_thinking=enable_thinking))
 
 
-class _NumberedMedia(MTMDChatHandler):
+class _NumberedMedia(_Preset):
     """Qwen's templates number only the parts that they know as pictures, and ours reach them as text."""
 
     add_vision_id = True
@@ -137,7 +144,7 @@ class Qwen35ChatHandler(_NumberedMedia):
         self.add_vision_id = add_vision_id
 
 
-class LFM25VLChatHandler(MTMDChatHandler):
+class LFM25VLChatHandler(_Preset):
     """For LFM2.5-VL, with the GGUF's template."""
 
     def __init__(self, keep_past_thinking: bool = False, **kwargs: Any) -> None:
@@ -150,7 +157,7 @@ class LFM25VLChatHandler(MTMDChatHandler):
         super().__init__(**_with_variables(kwargs, keep_past_thinking=keep_past_thinking))
 
 
-class GraniteDoclingChatHandler(MTMDChatHandler):
+class GraniteDoclingChatHandler(_Preset):
     """For Granite Docling, with the GGUF's template."""
 
     def __init__(self, controls: dict[str, Any] | None = None, **kwargs: Any) -> None:
@@ -163,7 +170,7 @@ class GraniteDoclingChatHandler(MTMDChatHandler):
         super().__init__(**_with_variables(kwargs, controls=controls))
 
 
-class _TokenLimitsFirst(MTMDChatHandler):
+class _TokenLimitsFirst(_Preset):
     def __init__(self, image_min_tokens: int = -1, image_max_tokens: int = -1, **kwargs: Any) -> None:
         """Bound the tokens of a picture.
 
@@ -199,13 +206,13 @@ class PaddleOCRChatHandler(_TokenLimitsFirst):
     """For PaddleOCR-VL, with the GGUF's template."""
 
 
-class Gemma3ChatHandler(MTMDChatHandler):
+class Gemma3ChatHandler(_Preset):
     """For Gemma 3, with the GGUF's template."""
 
 
-class GLM41VChatHandler(MTMDChatHandler):
+class GLM41VChatHandler(_Preset):
     """For GLM-4.1V, with the GGUF's template."""
 
 
-class Qwen3ASRChatHandler(MTMDChatHandler):
+class Qwen3ASRChatHandler(_Preset):
     """For Qwen3-ASR, with the GGUF's template."""

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 
+#include "arguments.h"
 #include "chat-peg-parser.h"
 #include "chat.h"
 #include "json-schema-to-grammar.h"
@@ -44,43 +45,25 @@ common_chat_input marked(const std::string & text, const llama_token * tokens, s
 
 // llama.cpp's grammar for a required call admits any text before it. A model that would rather talk is then
 // forbidden to stop, and runs on to the end of the context.
-void forbid_content(common_peg_arena & parser) {
+void limit_content(common_peg_arena & parser, const std::string & gbnf) {
     for (common_peg_parser_id id = 0; id < parser.size(); id++) {
-        const auto * tagged = std::get_if<common_peg_tag_parser>(&parser.get(id));
-        if (tagged && tagged->tag == common_chat_peg_builder::CONTENT) {
-            parser.get(id) = common_peg_space_parser{};
+        const auto * node = std::get_if<common_peg_tag_parser>(&parser.get(id));
+        if (node && node->tag == common_chat_peg_builder::CONTENT) {
+            parser.get(id) = common_peg_gbnf_parser{node->child, gbnf};
         }
     }
 }
 
 // For the templates that wrap each JSON call in tags, llama.cpp repeats the calls whatever parallel_tool_calls says.
-bool forbid_second_call(common_peg_arena & parser) {
+void forbid_second_call(common_peg_arena & parser) {
     if (!parser.has_rule("tool-calls")) {
-        return false;
+        return;
     }
     const auto * rule = std::get_if<common_peg_rule_parser>(&parser.get(parser.get_rule("tool-calls")));
     auto * calls = rule ? std::get_if<common_peg_repetition_parser>(&parser.get(rule->child)) : nullptr;
     if (calls) {
         calls->max_count = 1;
     }
-    return calls != nullptr;
-}
-
-std::string narrowed_grammar(const common_chat_params & applied, const common_chat_templates_inputs & inputs) {
-    if (applied.grammar.empty() || !inputs.json_schema.empty()) {
-        return applied.grammar;
-    }
-    common_peg_arena parser = applied.parser;
-    bool changed = !inputs.parallel_tool_calls && forbid_second_call(parser);
-    const bool required = inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED;
-    if (required && !applied.grammar_lazy && inputs.continue_final_message == COMMON_CHAT_CONTINUATION_NONE) {
-        forbid_content(parser);
-        changed = true;
-    }
-    const auto write = [&](const common_grammar_builder & builder) {
-        parser.build_grammar(builder, !required || applied.grammar_lazy);
-    };
-    return changed ? build_grammar(write) : applied.grammar;
 }
 
 // The listed ones leave out tokens that the family's own vocabulary shows anyway.
@@ -92,6 +75,52 @@ std::vector<std::string> markers(const common_chat_params & applied) {
         }
     }
     return found;
+}
+
+// What may stand before a required call: a prefill and the rest of its line. Empty if the prefill has markup, with
+// which it may have begun the call.
+std::string words_before_call(const common_chat_params & applied, const common_chat_templates_inputs & inputs) {
+    const bool continues = inputs.continue_final_message != COMMON_CHAT_CONTINUATION_NONE && !inputs.messages.empty();
+    const std::string words = continues ? inputs.messages.back().render_content() : "";
+    if (words.empty()) {
+        return "space";
+    }
+    const auto all = markers(applied);
+    const auto is_written = [&](const std::string & marker) { return words.find(marker) != std::string::npos; };
+    if (words.front() == '{' || std::any_of(all.begin(), all.end(), is_written)) {
+        return "";
+    }
+    return "((" + gbnf_format_literal(words) + R"( [^\n<>\[{]{0,200})? space))";
+}
+
+bool has_trigger_rules(const common_peg_arena & parser) {
+    for (common_peg_parser_id id = 0; id < parser.size(); id++) {
+        const auto * rule = std::get_if<common_peg_rule_parser>(&parser.get(id));
+        if (rule && rule->trigger) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// Corrects the parser and the grammar of a reply that may call tools.
+arguments::Syntax adjust_calls(common_chat_params & applied, const common_chat_templates_inputs & inputs) {
+    if (applied.grammar.empty() || !inputs.json_schema.empty()) {
+        return {};
+    }
+    common_peg_arena grammar = applied.parser;
+    const arguments::Syntax syntax = arguments::open(applied.parser, grammar);
+    arguments::allow_space_before_closing(applied.parser);
+    if (!inputs.parallel_tool_calls) {
+        forbid_second_call(grammar);
+    }
+    const bool from_start = inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED && !applied.grammar_lazy;
+    if (const std::string words = from_start ? words_before_call(applied, inputs) : ""; !words.empty()) {
+        limit_content(grammar, words);
+    }
+    const bool lazy = !from_start && has_trigger_rules(grammar);
+    applied.grammar = build_grammar([&](const auto & builder) { grammar.build_grammar(builder, lazy); });
+    return syntax;
 }
 
 common_chat_templates_inputs read_inputs(const json & request) {
@@ -182,10 +211,18 @@ SHIM_API int64_t shim_chat_apply(common_chat_parser_params ** out, const common_
         const llama_vocab * vocab = tokenizing_vocab(model);
         const common_chat_templates_inputs inputs = read_inputs(json::parse(text));
         common_chat_params applied = common_chat_templates_apply(templates, inputs);
+        // It is found by comparing two prompts. After a reply, gpt-oss's part inside "<|end|>" and "<|return|>".
+        if (const std::string_view rest = "end|><|start|>"; applied.generation_prompt.rfind(rest, 0) == 0) {
+            applied.generation_prompt.erase(0, rest.find('<'));
+        }
+        const arguments::Syntax syntax = adjust_calls(applied, inputs);
         const json result = {
             {"prompt", applied.prompt.str()},
             {"generation_prompt", applied.generation_prompt},
-            {"grammar", narrowed_grammar(applied, inputs)},
+            {"grammar", applied.grammar},
+            {"syntax", syntax.name},
+            {"text_form", syntax.text_form},
+            {"json_form", syntax.json_form},
             {"triggers", applied.grammar_lazy ? trigger_patterns(applied.grammar_triggers) : json::array()},
             {"markers", markers(applied)},
             {"stops", applied.additional_stops},

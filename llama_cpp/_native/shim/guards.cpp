@@ -20,10 +20,14 @@ uint32_t number_in(std::string_view text, int base) {
     return value;
 }
 
+bool is_number(std::string_view json) {
+    return json[0] < 'A' && json.find_first_not_of("+-.0123456789eE ") == json.npos;
+}
+
 std::string canonical_string(std::string_view json) {
     std::string text = "\"";
     for (size_t at = 1; at < json.size();) {
-        if (json[at] == '"') return text + '\xFF';
+        if (json[at] == json[0]) return text + '\xFF';
         if (json[at] != '\\') {
             text += json[at++];
         } else if (at + 1 == json.size()) {
@@ -63,8 +67,9 @@ std::string canonical_number(std::string_view json) {
 
 std::string canonical(std::string_view json) {
     if (json.empty()) return "";
-    if (json[0] == '"') return canonical_string(json);
-    return json[0] >= 'a' ? std::string(json.substr(0, 1)) : canonical_number(json);
+    // Besides true, false and null, tool calls have bare keys, and strings in single quotes.
+    if (json[0] == '"' || json[0] == '\'') return canonical_string(json);
+    return is_number(json) ? canonical_number(json) : std::string(json.substr(0, json.find_last_not_of(' ') + 1));
 }
 
 Texts::Node Texts::with(const Node * node, const Node & leaf) {
@@ -165,7 +170,7 @@ std::string_view Scope::scalar(std::string_view said) const {
 bool Scope::is_new(std::string_view said) const {
     if (start == NOWHERE || !used.digest()) return true;
     const std::string_view json = scalar(said);
-    if (json.empty() || json[0] != '"') return false;
+    if (json.empty() || is_number(json)) return false;
     // Its first bytes mostly settle it, however long the string has grown.
     for (size_t length = 16;; length *= 4) {
         if (!used.has_prefix(canonical(json.substr(0, length)))) return true;
