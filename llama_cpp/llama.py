@@ -6,7 +6,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 from typing_extensions import Self, Unpack
@@ -26,7 +27,11 @@ from ._compat.keywords import (
     Criteria,
     Further,
     FurtherChat,
+    Overflow,
+    ParseKeywords,
     Processors,
+    ToolLoopKeywords,
+    Tools,
     public_signature,
     with_further,
 )
@@ -65,6 +70,7 @@ _Path = str | os.PathLike[str]
 _Prompt = str | Sequence[int]
 # Type checkers infer dict[str, str] for a text message in a variable without an annotation.
 _Messages = Sequence[types.ChatCompletionRequestMessage | dict[str, str]]
+_Answer = TypeVar("_Answer")
 _Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 
 
@@ -151,6 +157,7 @@ class Llama:
         load_mtp: bool = False,
         n_rs_seq: int = 0,
         jump_forward: bool | None = None,
+        overflow: Overflow = "error",
         **kwargs: Any,
     ) -> None:
         """Load a GGUF model and, with `mmproj_path`, the projector that lets it see or hear.
@@ -158,8 +165,8 @@ class Llama:
         Args:
             model_path: A GGUF file, or the first of a split one.
             mmproj_path: The projector, for pictures and sound. It is loaded now, and becomes the chat handler.
-            n_gpu_layers: Layers to offload. "all" or -1 offloads all; "auto" as many as leave 1 GiB and the
-                projector's size free on each device.
+            n_gpu_layers: Layers to offload. "all" or -1 offloads all; "auto" as many as leave 1 GiB free on each
+                device, beside the projector and the draft model.
             split_mode: How layers are spread over devices: 0 not at all, 1 by layer, 2 by row.
             main_gpu: The device for a model that is not split.
             tensor_split: Each device's share of the model.
@@ -171,7 +178,7 @@ class Llama:
             n_ctx: Tokens that the context holds, for all running requests together, rounded up to a multiple of 256.
                 0 takes the trained length.
             n_batch: The most tokens in one call of the model.
-            n_ubatch: The most tokens in one pass of its graph.
+            n_ubatch: The most tokens in one pass of its graph. Both grow to hold a picture that needs one pass.
             n_threads: Threads for one token. None takes the physical cores within the affinity mask and cgroup quota.
             n_threads_batch: Threads for batches and the projector, likewise.
             rope_scaling_type: -1 the model's own, 0 none, 1 linear, 2 YaRN, 3 LongRoPE.
@@ -205,7 +212,7 @@ class Llama:
             type_k: The type of the key cache, as ggml's number or a name such as "q8_0". None is f16.
             type_v: The type of the value cache, likewise.
             spm_infill: Put the suffix before the prefix in infill prompts.
-            verbose: True logs everything, and False only errors. It holds for the whole process.
+            verbose: True logs everything, and False only errors and lost input. It holds for the whole process.
             verbosity: In place of `verbose`: 0 to 5, or "none", "error", "warn", "info", "trace" or "debug".
             n_parallel: Requests that run at once, in the same batches.
             chat_handler_kwargs: Keywords for the handler that `mmproj_path` makes, such as `use_gpu`.
@@ -221,6 +228,8 @@ class Llama:
             load_mtp: Load the model's prediction heads. `speculative` does so when it needs them.
             n_rs_seq: Drafted tokens that a recurrent model can take back without a checkpoint.
             jump_forward: Evaluate the text that a grammar forces in batches. None is on, unless `flash_attn` is False.
+            overflow: What a chat does when it outgrows the context, unless its call says otherwise: "error" raises,
+                and "drop_oldest" leaves out the oldest turns.
             **kwargs: The fork's `embeddings`, `flash_attn_type`, `load_mode` and `log_filters`. Any other is logged
                 and ignored.
 
@@ -244,11 +253,10 @@ class Llama:
             verbosity=verbosity, n_parallel=n_parallel, chat_handler_kwargs=chat_handler_kwargs,
             chat_template=chat_template, chat_template_kwargs=chat_template_kwargs, image_min_tokens=image_min_tokens,
             image_max_tokens=image_max_tokens, cpu_moe=cpu_moe, n_cpu_moe=n_cpu_moe, rpc_servers=rpc_servers,
-            speculative=speculative, load_mtp=load_mtp, n_rs_seq=n_rs_seq, jump_forward=jump_forward,
+            speculative=speculative, load_mtp=load_mtp, n_rs_seq=n_rs_seq, jump_forward=jump_forward, overflow=overflow,
         )  # fmt: skip
         log.set_verbosity(bool(verbose) if verbosity is None else verbosity)
-        if unknown := fork.take_constructor_aliases(kwargs, self._options):
-            log.logger.warning("Llama ignores these unknown keywords: %s", sorted(unknown))
+        fork.take_other_keywords(kwargs, self._options, Llama.__init__)
         self.verbose, self.tensor_split, self.kv_overrides = verbose, tensor_split, kv_overrides
         self.lora_base, self.lora_scale, self.lora_path = lora_base, lora_scale, lora_path
         self.last_n_tokens_size, self.spm_infill = last_n_tokens_size, spm_infill
@@ -258,7 +266,7 @@ class Llama:
         options = {**self._options, "progress_callback": progress_callback}
         config = self._options["speculative"] = drafting.take_config(options, draft_model)
         try:
-            self._backend = LocalBackend(options, config, drafter_of(self))
+            self._backend = LocalBackend(options, config, drafter_of(self), chat.projector_needs(options, chat_handler))
             self._stack.callback(self._backend.close)
             self._engine = self._backend.engine
             model, context = self._engine.model, self._engine.context
@@ -501,7 +509,7 @@ class Llama:
         messages: _Messages,
         functions: Sequence[types.ChatCompletionFunction] | None = None,
         function_call: types.ChatCompletionRequestFunctionCall | None = None,
-        tools: Sequence[types.ChatCompletionTool] | None = None,
+        tools: Tools | None = None,
         tool_choice: types.ChatCompletionToolChoiceOption | None = None,
         temperature: float | None = 0.2,
         top_p: float | None = 0.95,
@@ -537,7 +545,8 @@ class Llama:
         Args:
             messages: Each has a `role` and a `content`: a text, or a list of parts such as
                 `{"type": "image", "image": "photo.jpg"}`.
-            tools: Functions that the model may call, as `{"type": "function", "function": {...}}`.
+            tools: Functions that the model may call, as `{"type": "function", "function": {...}}` or as Python
+                functions, whose signatures and docstrings give the schemas.
             tool_choice: "auto" (the default with `tools`), "required", "none", or one tool by name.
             functions: The older form of `tools`.
             function_call: The older form of `tool_choice`.
@@ -545,13 +554,15 @@ class Llama:
             response_format: Makes the content JSON: `{"type": "json_object"}`, with or without a "schema"; OpenAI's
                 "json_schema" form; or a Pydantic model class.
             max_tokens: The most tokens to generate. None or 0 fills the context.
-            logprobs: With `top_logprobs`, give each token's log-probability, before any bias or sampler.
+            logprobs: Give each token's bytes and its log-probability, before any bias or sampler.
             top_logprobs: How many alternatives to list for each token.
             chat_template_kwargs: Variables for the template. They win over the constructor's.
             reasoning_format: With "auto", thoughts go to `reasoning_content`. By default they stay in `content`.
             assistant_prefill: Continue the last message, which must be the assistant's. The reply holds only new text.
             add_generation_prompt: False ends the prompt with the last message.
             literal_special_tokens: Keep a control token that is typed in a message as text. Use it for untrusted input.
+            overflow: "drop_oldest" leaves out the oldest turns of a chat that leaves no room for the reply, and counts
+                their messages in the reply's `dropped_messages`. "error" raises. The default is the constructor's.
             stream: Return an iterator of chunks. Closing or dropping it ends the request.
             stream_options: `{"include_usage": True}` adds a last chunk, with `usage` and no choices.
             stop: Strings that end the answer and are left out of it. The earliest match counts.
@@ -626,6 +637,80 @@ class Llama:
             **kwargs: As for `create_chat_completion`.
         """
         return chat.as_openai_objects(lambda: call_method(self, "create_chat_completion", _call, *args, **kwargs))
+
+    @public_signature()
+    def run_tools(
+        self, messages: _Messages, tools: Sequence[Callable[..., Any]], max_rounds: int = 8, *,
+        _call: Call | None = None, **options: Unpack[ToolLoopKeywords],
+    ) -> list[Any]:  # fmt: skip
+        """Let the model call Python functions until it answers in words. Needs the `agent` extra.
+
+        Arguments are validated before a function runs. Wrong ones, and a function's exception, go back to the model as
+        the result. A result that is no string is written as JSON.
+
+        Args:
+            messages: The conversation so far. It is not changed.
+            tools: The functions. They run one after another, on the calling thread.
+            max_rounds: The most replies, the answer included.
+            **options: Those of `create_chat_completion`. `tool_choice` holds for the first reply.
+
+        Returns:
+            The whole conversation: `messages`, each call and its result, and the answer last.
+
+        Raises:
+            RoundLimitError: The last reply still called a tool. This and our other errors have the `messages` so far.
+            IncompleteReplyError: `max_tokens` or the end of the context cut a call.
+        """
+        from ._agent.loop import ToolLoop
+
+        call = begin(self, _call)
+        loop = ToolLoop(messages, tools, max_rounds, options, call)
+        return loop.run(partial(call_method, self, "create_chat_completion", call))
+
+    @public_signature()
+    def parse(
+        self, messages: _Messages, answer_type: type[_Answer], *, _call: Call | None = None,
+        **options: Unpack[ParseKeywords],
+    ) -> _Answer:  # fmt: skip
+        """Answer a conversation with an object. Needs the `agent` extra.
+
+        Args:
+            messages: The conversation. The model does not see the type, so say what you want.
+            answer_type: A Pydantic model, a dataclass, a `TypedDict`, a list of those, or whatever else Pydantic's
+                `TypeAdapter` has a JSON schema for.
+            **options: Those of `create_chat_completion`.
+
+        Raises:
+            IncompleteReplyError: `max_tokens` or the end of the context cut the answer.
+            pydantic.ValidationError: One of the type's own validators refuses the answer.
+        """
+        from ._agent.answers import TypedAnswer
+
+        typed = TypedAnswer(answer_type, options)
+        answer: _Answer = typed.read(
+            call_method(self, "create_chat_completion", _call, messages=messages, **typed.options)
+        )
+        return answer
+
+    @public_signature()
+    def render_chat(self, messages: _Messages, *, _call: Call | None = None, **options: Unpack[ChatKeywords]) -> str:
+        """The prompt that `create_chat_completion` would evaluate, with `<__media__>` for each picture or sound.
+
+        Args:
+            messages: The conversation. It need not fit the context.
+            **options: Those of `create_chat_completion`.
+        """
+        return chat.preview(self, {**options, "messages": messages}, _call, bounded=False).text
+
+    @public_signature()
+    def count_tokens(self, messages: _Messages, *, _call: Call | None = None, **options: Unpack[ChatKeywords]) -> int:
+        """The `prompt_tokens` that `create_chat_completion` would report, tools and media included.
+
+        Args:
+            messages: The conversation. It need not fit the context, and is not evaluated.
+            **options: Those of `create_chat_completion`.
+        """
+        return chat.preview(self, {**options, "messages": messages}, _call, bounded=False).n_tokens
 
     @public_signature()
     def create_completions(
@@ -719,7 +804,7 @@ class Llama:
     def rerank(
         self, query: str, documents: Sequence[str], top_n: int | None = None, *, _call: Call | None = None
     ) -> list[types.RerankResult]:
-        """Each document's `index` and `relevance_score`, best first. It needs a reranker, loaded with rank pooling.
+        """Each document's `index` and `relevance_score`, best first. It needs a reranker and `embedding=True`.
 
         Args:
             query: What the documents should answer.
@@ -864,7 +949,7 @@ class Llama:
             cache: A `LlamaRAMCache` or `LlamaDiskCache`, or None for no cache. It is used only with `n_parallel=1`.
         """
         if cache is not None and self.n_parallel > 1:
-            log.logger.warning("With n_parallel above 1 the sequences share prefixes, and the cache is not used.")
+            log.warn_of_loss("With n_parallel above 1 the sequences share prefixes, and the cache is not used.")
         self.cache = cache
 
     def set_seed(self, seed: int) -> None:
@@ -971,23 +1056,74 @@ class Llama:
         self._engine.check_open()
         return self._engine.context.pooling_type
 
-    n_vocab = fork.getter(raw.llama_vocab_n_tokens, "The number of tokens in the vocabulary.")
-    n_params = fork.getter(raw.llama_model_n_params, "The number of weights.")
-    n_ctx_train = fork.getter(raw.llama_model_n_ctx_train, "The context that it was trained on.", "context_length")
-    n_embd = fork.getter(raw.llama_model_n_embd, "The width of its hidden state.", "embedding_length")
-    n_embd_inp = fork.getter(raw.llama_model_n_embd_inp, "The width of an input embedding.", "")
-    n_embd_out = fork.getter(raw.llama_model_n_embd_out, "The width of a vector from `embed`.", "")
-    n_layer = fork.getter(raw.llama_model_n_layer, "The number of layers.", "block_count")
-    n_head = fork.getter(raw.llama_model_n_head, "The first layer's attention heads.", "attention.head_count")
-    n_head_kv = fork.getter(raw.llama_model_n_head_kv, "Its heads for keys and values.", "attention.head_count_kv")
-    n_swa = fork.getter(raw.llama_model_n_swa, "The sliding window in tokens.", "attention.sliding_window")
-    token_bos = fork.getter(raw.llama_vocab_bos, "The id that begins a text, or -1.")
-    token_eos = fork.getter(raw.llama_vocab_eos, "The id that ends a text, or -1.")
-    token_eot = fork.getter(raw.llama_vocab_eot, "The id that ends a turn, or -1.")
-    token_nl = fork.getter(raw.llama_vocab_nl, "The id of a line break, or -1.")
-    token_sep = fork.getter(raw.llama_vocab_sep, "The id that separates two texts, or -1.")
-    token_pad = fork.getter(raw.llama_vocab_pad, "The id of padding, or -1.")
-    token_mask = fork.getter(raw.llama_vocab_mask, "The id of a masked token, or -1.")
+    def n_vocab(self) -> int:
+        """The number of tokens in the vocabulary."""
+        return self._backend.model.ask(raw.llama_vocab_n_tokens, of_vocab=True)
+
+    def n_params(self) -> int:
+        """The number of weights."""
+        return self._backend.model.ask(raw.llama_model_n_params)
+
+    def n_ctx_train(self) -> int:
+        """The context that the model was trained on."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_ctx_train, "context_length")
+
+    def n_embd(self) -> int:
+        """The width of the hidden state."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_embd, "embedding_length")
+
+    def n_embd_inp(self) -> int:
+        """The width of an input embedding."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_embd_inp)
+
+    def n_embd_out(self) -> int:
+        """The width of a vector from `embed`."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_embd_out)
+
+    def n_layer(self) -> int:
+        """The number of layers."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_layer, "block_count")
+
+    def n_head(self) -> int:
+        """The first layer's attention heads."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_head, "attention.head_count")
+
+    def n_head_kv(self) -> int:
+        """The first layer's heads for keys and values."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_head_kv, "attention.head_count_kv")
+
+    def n_swa(self) -> int:
+        """The sliding window in tokens."""
+        return self._backend.model.hyperparameter(raw.llama_model_n_swa, "attention.sliding_window")
+
+    def token_bos(self) -> int:
+        """The id that begins a text, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_bos, of_vocab=True)
+
+    def token_eos(self) -> int:
+        """The id that ends a text, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_eos, of_vocab=True)
+
+    def token_eot(self) -> int:
+        """The id that ends a turn, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_eot, of_vocab=True)
+
+    def token_nl(self) -> int:
+        """The id of a line break, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_nl, of_vocab=True)
+
+    def token_sep(self) -> int:
+        """The id that separates two texts, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_sep, of_vocab=True)
+
+    def token_pad(self) -> int:
+        """The id of padding, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_pad, of_vocab=True)
+
+    def token_mask(self) -> int:
+        """The id of a masked token, or -1."""
+        return self._backend.model.ask(raw.llama_vocab_mask, of_vocab=True)
+
     set_verbosity = staticmethod(log.set_verbosity)
     get_verbosity = staticmethod(log.get_verbosity)
 

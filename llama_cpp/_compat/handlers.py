@@ -19,6 +19,7 @@ from .._chat.tools import chatml, functionary
 from .._chat.turn import Planner, Turn
 from .._core.chat import Conversation, prepare_turn
 from .._core.events import Events
+from .._core.overflow import drops_oldest, prepare_newest
 from .._core.reply import read_reply
 from .._engine.prompt import Prompt
 from .._errors import InvalidArgumentError
@@ -132,13 +133,7 @@ class Handler(ABC):
 
     def _reply_events(self, llama: Host, keywords: Mapping[str, Any], call: Call) -> Events:
         """The prompt is made at once, media and all. The model runs when the events are read."""
-
-        def prepare() -> tuple[Turn, Prompt]:
-            options = {name: value for name, value in keywords.items() if name != "messages"}
-            conversation = self._read_conversation(llama, keywords["messages"], options)
-            return prepare_turn(llama._backend, tokenizer_of(llama), conversation, call)
-
-        turn, prompt = Detour(call).run(prepare) if self._has_hooks() else prepare()
+        turn, prompt = self._prepare(llama, keywords, call)
         with ExitStack() as on_failure:
             on_failure.callback(turn.release)
             on_failure.callback(prompt.close)
@@ -147,6 +142,21 @@ class Handler(ABC):
             on_failure.pop_all()
         return events
 
+    def _prepare(
+        self, llama: Host, keywords: Mapping[str, Any], call: Call, room: int | None = None
+    ) -> tuple[Turn, Prompt]:
+        def prepare(messages: Any) -> tuple[Turn, Prompt]:
+            options = {name: value for name, value in keywords.items() if name not in ("messages", "overflow")}
+            conversation = self._read_conversation(llama, messages, options)
+            return prepare_turn(llama._backend, tokenizer_of(llama), conversation, call, room)
+
+        if drops_oldest(keywords.get("overflow")):
+            work = partial(prepare_newest, llama._backend, keywords, prepare, call)
+        else:
+            work = partial(prepare, keywords["messages"])
+        prepared: tuple[Turn, Prompt] = Detour(call).run(work) if self._has_hooks() else work()
+        return prepared
+
     @abstractmethod
     def _read_conversation(self, llama: Host, messages: Any, keywords: dict[str, Any]) -> Conversation: ...
 
@@ -154,10 +164,8 @@ class Handler(ABC):
     def _has_hooks(self) -> bool:
         """Whether a program's own code helps to make the prompt."""
 
-    def _stock_template(self, render: ChatFormatter | None) -> str:
-        if not isinstance(render, TemplateFormatter) or render._renders_its_own_way or self._has_hooks():
-            return ""
-        return render.template
+    def _is_jinja(self, render: ChatFormatter | None) -> bool:
+        return isinstance(render, TemplateFormatter) and not render._renders_its_own_way and not self._has_hooks()
 
 
 def as_reply(events: Events, keywords: Mapping[str, Any]) -> Any:
@@ -172,7 +180,7 @@ class _TextHandler(Handler):
         plan: Planner = self._plan
         if self._plan is functionary.plan_v1_or_v2:
             plan = partial(self._plan, getattr(llama.tokenizer_, "hf_tokenizer", None))
-        return Conversation(messages, keywords, plan, template=self._stock_template(self._formatter))
+        return Conversation(messages, keywords, plan, is_jinja=self._is_jinja(self._formatter))
 
     def _has_hooks(self) -> bool:
         return is_replaced(self._formatter, "__call__")

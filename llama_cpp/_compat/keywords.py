@@ -1,7 +1,8 @@
 """The keywords of the completion methods: their types, the signatures that programs inspect, and their other names."""
 
+import difflib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from .. import llama_types as types
@@ -12,6 +13,8 @@ from ..llama_grammar import LlamaGrammar
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 Processors = LogitsProcessor | Sequence[LogitsProcessor] | None
+Overflow = Literal["error", "drop_oldest"]
+Tools = Sequence[types.ChatCompletionTool | Callable[..., Any]]
 Criteria = StoppingCriteria | Sequence[StoppingCriteria] | None
 
 
@@ -33,6 +36,7 @@ class FurtherChat(Further, total=False):
     assistant_prefill: bool | None
     add_generation_prompt: bool | None
     literal_special_tokens: bool | None
+    overflow: Overflow | None
 
 
 class _Common(Further, total=False):
@@ -66,14 +70,20 @@ class CompletionKeywords(_Common, total=False):
     stopping_criteria: Criteria
 
 
-class ChatKeywords(_Common, FurtherChat, total=False):
-    functions: Sequence[types.ChatCompletionFunction] | None
-    function_call: types.ChatCompletionRequestFunctionCall | None
-    tools: Sequence[types.ChatCompletionTool] | None
-    tool_choice: types.ChatCompletionToolChoiceOption | None
-    response_format: types.ChatCompletionRequestResponseFormat | type | None
+class ParseKeywords(_Common, FurtherChat, total=False):
     logprobs: bool | None
     top_logprobs: int | None
+
+
+class ToolLoopKeywords(ParseKeywords, total=False):
+    tool_choice: types.ChatCompletionToolChoiceOption | None
+    response_format: types.ChatCompletionRequestResponseFormat | type | None
+
+
+class ChatKeywords(ToolLoopKeywords, total=False):
+    functions: Sequence[types.ChatCompletionFunction] | None
+    function_call: types.ChatCompletionRequestFunctionCall | None
+    tools: Tools | None
 
 
 def public_signature(further: type | None = None) -> Callable[[_Method], _Method]:
@@ -95,7 +105,8 @@ def public_signature(further: type | None = None) -> Callable[[_Method], _Method
 def with_further(further: type, given: Mapping[str, Any], /, **keywords: Any) -> dict[str, Any]:
     """All keywords, each under its one name. Handlers know only llama-cpp-python's, so ours go along only when set."""
     if unknown := given.keys() - further.__annotations__.keys():
-        raise ArgumentTypeError(f"The completion got an unexpected keyword argument {min(unknown)!r}.")
+        advice = nearest(min(unknown), [*keywords, *further.__annotations__])
+        raise ArgumentTypeError(f"The completion got an unexpected keyword argument {min(unknown)!r}.{advice}")
     keywords |= {name: value for name, value in given.items() if value is not None}
     if not isinstance(keywords.get("stream_options") or {}, Mapping):
         raise ArgumentTypeError('stream_options must be a dict such as {"include_usage": True}.')
@@ -107,6 +118,17 @@ def with_further(further: type, given: Mapping[str, Any], /, **keywords: Any) ->
         except (AttributeError, KeyError, TypeError):
             raise ArgumentTypeError('active_loras must be a list of {"name": ..., "scale": ...}.') from None
     return keywords
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence to append that names the keyword which was probably meant, or nothing."""
+    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name.lower(), known, n=1))
+
+
+def as_keywords(further: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`with_further` for a caller that has all options in one mapping."""
+    ours = {name: value for name, value in options.items() if name in further.__annotations__}
+    return with_further(further, ours, **{name: value for name, value in options.items() if name not in ours})
 
 
 def wants_usage(keywords: Mapping[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from .._errors import InvalidArgumentError
 from .._native.log import logger
 from .._native.model import Model
 from .backend import Generates, Generation, Tokenizer
-from .detokenizer import Detokenizer, LogprobWriter
+from .detokenizer import Detokenizer, LogprobWriter, token_by_token
 from .events import Done, Event, Events, Logprobs, Start, Text, TokenLogprob, Usage
 from .options import CompletionOptions
 
@@ -46,25 +46,27 @@ def complete(
     )
     detokenizer = Detokenizer(model, tokenizer, prompt.ids, options.visible_tokens)
     writer = LogprobWriter(tokenizer, 0 if options.echo else len(prompt.ids if prompt.text is None else prompt.text))
-    text = TextStream(options.stop, per_token=scoring)
+    text = TextStream(options.stop)
     generated: list[int] = []
     entries: list[TokenLogprob] = []  # of the tokens that `text` still holds
-    ready: list[Event] = [Start(options.model)]
+    ready: list[Event] = []
 
     def release(pieces: list[Piece]) -> None:
         for piece in pieces:
             if scoring:
-                ready.append(Logprobs(entries[: len(piece.tokens)]))
+                ready.extend(token_by_token(piece, entries[: len(piece.tokens)], bool(text.matched)))
                 del entries[: len(piece.tokens)]
-            ready.append(Text(*piece))
+            else:
+                ready.append(Text(*piece))
 
     # The request ends before the last events go out, so that a reader who stops at them holds nothing.
     with closing(backend.run(generation, call)) as steps:
         step = next(steps)
+        ready.append(Start(options.model, usage=Usage(len(prompt.ids), 0, step.cached_tokens)))
         if options.echo:
-            ready += (
-                [Logprobs(_prompt_entries(model, tokenizer, prompt, step.prompt_scores, writer))] if scoring else []
-            )
+            if scoring:
+                unlisted = None if options.scores_every_token else model.bos
+                ready.append(Logprobs(_prompt_entries(model, tokenizer, prompt, step.prompt_scores, writer, unlisted)))
             ready.append(
                 Text(tokenizer.detokenize(prompt.ids).decode(errors="ignore") if prompt.text is None else prompt.text)
             )
@@ -83,6 +85,8 @@ def complete(
             step = next(steps)
         else:
             reason = step.finish or "stop"
+            if options.scores_every_token and step.token is not None:
+                entries.append(writer.add(b"", step.score))
 
     usage, seconds = Usage(len(prompt.ids), len(generated), step.cached_tokens), time.perf_counter() - started
     logger.info("%d prompt tokens and %d generated (%d cached) in %.3f s", *usage, seconds)
@@ -91,15 +95,17 @@ def complete(
     release(text.flush())
     yield from ready
     if scoring and not options.stream:
-        yield Logprobs(entries)  # a whole reply also lists the tokens of its stop string
+        # A whole reply also lists the tokens of its stop string.
+        yield Logprobs([entry._replace(data=None) for entry in entries])
     yield Done(reason, usage, text.matched, seconds)
 
 
 def _prompt_entries(
-    model: Model, tokenizer: Tokenizer, prompt: Prompt, scores: Sequence[TokenScore] | None, writer: LogprobWriter
-) -> list[TokenLogprob]:
+    model: Model, tokenizer: Tokenizer, prompt: Prompt, scores: Sequence[TokenScore] | None, writer: LogprobWriter,
+    unlisted: int | None,
+) -> list[TokenLogprob]:  # fmt: skip
     detokenizer, entries = Detokenizer(model, tokenizer), list[TokenLogprob]()
     for token, score in zip(prompt.ids, [None, *(scores or ())], strict=False):
-        if token != model.bos:
+        if token != unlisted:
             entries.append(writer.add(detokenizer.push(token), score if entries else None))
     return entries

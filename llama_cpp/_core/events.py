@@ -4,7 +4,13 @@ import time
 import uuid
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +24,8 @@ class Start:
     function_call: bool = False
     # The whole reply is the arguments of the tool that the request named.
     only_arguments: bool = False
+    dropped_messages: int | None = None  # under overflow="drop_oldest"
+    usage: Usage | None = None  # of the prompt
 
 
 class Text(NamedTuple):
@@ -42,7 +50,10 @@ class TokenLogprob(NamedTuple):
     token: str
     offset: int
     logprob: float | None
-    top: dict[str, float] | None
+    # The likeliest tokens as their bytes, the likeliest first. Unless there are none, this token is among them.
+    top: Sequence[tuple[bytes, float]] | None
+    # The token's part of the text, so the parts add up to it. None for a token of the stop string.
+    data: bytes | None
 
 
 class Logprobs(NamedTuple):
@@ -51,17 +62,12 @@ class Logprobs(NamedTuple):
     entries: Sequence[TokenLogprob]
 
 
-class Usage(NamedTuple):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-
-
 class Done(NamedTuple):
     reason: str  # "stop", "length", "tool_calls" or "abort"
     usage: Usage | None  # None if a program's own hook made the reply, and gave none
     stop: str | None = None  # the stop string that ended it
     seconds: float = 0.0
+    hook_usage: dict[str, Any] | None = None  # as such a hook gave it, perhaps with keys of its own
 
 
 Event = Start | Text | Reasoning | ToolCall | Logprobs | Done

@@ -20,14 +20,19 @@ def read_reply(turn: Turn, completion: Events) -> Events:
                 match event:
                     case Start():
                         only_arguments = bool(turn.forced and not reader)
-                        yield replace(event, function_call=turn.legacy or only_arguments, only_arguments=only_arguments)
+                        yield replace(
+                            event,
+                            function_call=turn.legacy or only_arguments,
+                            only_arguments=only_arguments,
+                            dropped_messages=turn.dropped_messages,
+                        )
                     case Text() if reader:
                         yield from reader.read(event)
                     case Done() if reader:
                         yield from reader.read(None)
                         stop = event.stop or (turn.word_stops.matched if turn.word_stops else None)
                         yield _ending(
-                            Done(event.reason, event.usage, stop, event.seconds),
+                            Done(event.reason, event.usage, stop, *event[3:]),
                             reader.sent.calls[-1].arguments if reader.sent.calls else "",
                         )
                     case Text() if turn.forced:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from itertools import accumulate, pairwise
 from typing import Any
 
 from .._core.events import Done, Events, Logprobs, Reasoning, Start, Text, TokenLogprob, ToolCall, Usage
@@ -43,22 +44,21 @@ def completion_chunks(events: Events, include_usage: bool) -> Chunks:
 
 def completion_events(responses: Iterable[Json]) -> Events:
     """The other way: from the chunks, or the one response, that a program's own code has made."""
-    reason = usage = None
+    reason = response = None
+    counted: Json = {}
     with closing_if_possible(responses):
         for number, response in enumerate(responses):
             if number == 0:
                 yield Start(response["model"], response["id"], response["created"])
             for choice in response["choices"][:1]:
                 if logprobs := choice.get("logprobs"):
-                    rows = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=False)
-                    yield Logprobs([TokenLogprob(token, 0, logprob, top) for token, logprob, top in rows])
+                    yield Logprobs(_read_logprobs(logprobs, choice["text"]))
                 reason = choice["finish_reason"]
                 if choice["text"] or not reason:
                     yield Text(choice["text"])
-            if counts := response.get("usage"):
-                cached = (counts.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-                usage = Usage(counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0), cached)
-    yield Done(reason or "stop", usage)
+            counted = response if response.get("usage") else counted
+    if response is not None:
+        yield Done(reason or "stop", read_usage(counted), hook_usage=counted.get("usage"))
 
 
 def chat_response(events: Events) -> Json:
@@ -109,6 +109,32 @@ def chat_chunks(events: Events, include_usage: bool) -> Chunks:
                 yield head | {"choices": []} | _usage(event)
 
 
+def chat_events(responses: Iterable[Json]) -> Events:
+    """The other way, likewise. Logprobs are left out."""
+    reason = usage = None
+    with closing_if_possible(responses):
+        for number, response in enumerate(responses):
+            if number == 0:
+                yield Start(response["model"], dropped_messages=response.get("dropped_messages"))
+            for choice in response["choices"][:1]:
+                said, reason = choice.get("delta") or choice.get("message") or {}, choice.get("finish_reason") or reason
+                yield Reasoning(said.get("reasoning_content") or "")
+                yield Text(said.get("content") or "")
+                legacy = [{"function": said["function_call"]}] if said.get("function_call") else []
+                for place, call in enumerate(said.get("tool_calls") or legacy):
+                    arguments, name = (call["function"].get(key) or "" for key in ("arguments", "name"))
+                    yield ToolCall(call.get("index", place), arguments, name, call.get("id") or "")
+            usage = read_usage(response) or usage
+    yield Done("tool_calls" if reason == "function_call" else reason or "stop", usage)
+
+
+def read_usage(response: Json) -> Usage | None:
+    if not (counts := response.get("usage")):
+        return None
+    cached = (counts.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    return Usage(counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0), cached)
+
+
 def embedding_response(vectors: Sequence[Any], n_tokens: int, model: str) -> CreateEmbeddingResponse:
     return {
         "object": "list",
@@ -128,21 +154,62 @@ def _gather(events: Events) -> tuple[Start, list[Any], _Entries, Done]:
 
 def _head(start: Start, kind: str) -> Json:
     prefix = "" if kind == "text_completion" else "chat"
-    return {"id": prefix + start.id, "object": kind, "created": start.created, "model": start.model}
+    return {"id": prefix + start.id, "object": kind, "created": start.created, "model": start.model} | dropped(start)
+
+
+def dropped(start: Start) -> Json:
+    """A field of our own, in every format."""
+    return {} if start.dropped_messages is None else {"dropped_messages": start.dropped_messages}
 
 
 def _usage(done: Done) -> Json:
-    if not done.usage:
-        return {}
+    if done.hook_usage or not done.usage:
+        return {"usage": done.hook_usage} if done.hook_usage else {}
     n_prompt, n_generated, n_cached = done.usage
     counts = {"prompt_tokens": n_prompt, "completion_tokens": n_generated, "total_tokens": n_prompt + n_generated}
     return {"usage": {**counts, "prompt_tokens_details": {"cached_tokens": n_cached}}}
 
 
 def _text_choice(text: str, entries: _Entries, reason: str | None) -> Json:
-    keys = ("tokens", "text_offset", "token_logprobs", "top_logprobs")  # in the order of a TokenLogprob
-    logprobs = None if entries is None else {key: [entry[i] for entry in entries] for i, key in enumerate(keys)}
-    return {"text": text, "index": 0, "logprobs": logprobs, "finish_reason": reason}
+    return {"text": text, "index": 0, "logprobs": _text_logprobs(entries), "finish_reason": reason}
+
+
+def _text_logprobs(entries: _Entries) -> Json | None:
+    if entries is None:
+        return None
+    return {
+        "tokens": [entry.token for entry in entries],
+        "text_offset": [entry.offset for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "top_logprobs": [_by_spelling(entry) for entry in entries],
+    }
+
+
+def _by_spelling(entry: TokenLogprob) -> Json | None:
+    if entry.top is None:
+        return None
+    top: Json = {}
+    for data, logprob in entry.top:
+        top.setdefault(data.decode(errors="ignore"), logprob)
+    return top | {entry.token: entry.logprob}
+
+
+def _read_logprobs(logprobs: Json, text: str) -> list[TokenLogprob]:
+    """These hold no bytes, so a character that spans tokens counts to the last of them, by the offsets."""
+    offsets = logprobs.get("text_offset") or list(accumulate(map(len, logprobs["tokens"][:-1]), initial=0))
+    parts = [text[start:end] for start, end in pairwise([*(offset - offsets[0] for offset in offsets), None])]
+    return [
+        TokenLogprob(
+            token,
+            0,
+            logprob,
+            [(other.encode(), value) for other, value in (top or {}).items()],
+            None if token and not part else part.encode(),
+        )
+        for token, logprob, top, part in zip(
+            logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], parts, strict=False
+        )
+    ]
 
 
 def _call(start: Start, event: ToolCall) -> Json:
@@ -158,10 +225,14 @@ def _chat_logprobs(entries: _Entries) -> Json | None:
     content = [
         {
             "token": token,
-            "bytes": None,
+            "bytes": list(data),
             "logprob": logprob,
-            "top_logprobs": [{"token": text, "logprob": value, "bytes": None} for text, value in (top or {}).items()],
+            "top_logprobs": [
+                {"token": other.decode(errors="ignore"), "logprob": value, "bytes": list(other)}
+                for other, value in top or ()
+            ],
         }
-        for token, _, logprob, top in entries
+        for token, _, logprob, top, data in entries
+        if data is not None
     ]
     return {"content": content, "refusal": None}

@@ -37,8 +37,12 @@ def tool_turns(turns):
 
 @pytest.mark.parametrize(
     ("template", "messages", "options"),
-    [(GEMMA, small_talk(1000), {}), (GPT_OSS, tool_turns(1000), {"tools": TOOLS})],
-    ids=["gemma", "gpt-oss"],
+    [
+        (GEMMA, small_talk(1000), {}),
+        (GEMMA, [{"role": "user", "content": "Hello."}] * 2000, {}),
+        *((name, tool_turns(1000), {"tools": TOOLS}) for name in (GPT_OSS, "Reka-Edge", "muse-spark")),
+    ],
+    ids=["gemma", "one role", "gpt-oss", "reka", "muse"],
 )
 def test_a_history_that_cannot_fit_is_refused_by_a_bound(template, messages, options):
     with load(template=template, n_ctx=8192) as llm:
@@ -57,24 +61,40 @@ def prompt_length(llm, messages, options, capacity):
 
 
 @pytest.mark.parametrize(
-    ("messages", "options"), [(small_talk(80), {}), (tool_turns(80), {"tools": TOOLS})], ids=["talk", "tools"]
+    ("messages", "options"), [(small_talk(64), {}), (tool_turns(64), {"tools": TOOLS})], ids=["talk", "tools"]
 )
 def test_no_template_s_history_is_refused_while_it_just_fits(messages, options):
     rendered = 0
     for path in sorted((models.LLAMA_CPP_MODELS / "templates").glob("*.jinja")):
-        with Llama(models.tiny(), vocab_only=True, verbose=False, chat_template=source(path.stem)) as llm:
-            with suppress(ChatTemplateError):
-                length = prompt_length(llm, messages, options, 10**7)
-                assert prompt_length(llm, messages, options, length) == length
-                rendered += 1
+        llm = Llama(models.tiny(), vocab_only=True, verbose=False, chat_template=source(path.stem))
+        with llm, suppress(ChatTemplateError):
+            length = prompt_length(llm, messages, options, 10**7)
+            assert prompt_length(llm, messages, options, length) == length
+            rendered += 1
     assert rendered > 50
 
 
-@pytest.mark.parametrize("selection", ["messages[-20:]", "messages[-last:]", "messages if loop.revindex < 50"])
-def test_a_template_that_keeps_only_the_last_messages_takes_any_history(selection):
-    chosen, _, condition = selection.partition(" if ")
-    template = (
-        f"{{% for m in {chosen} %}}{{% if {condition or 'true'} %}}{{{{ m.content }}}}{{% endif %}}{{% endfor %}}"
-    )
+def test_what_a_later_message_hides_is_not_counted():
+    def steps(count, thought):
+        step = {"role": "assistant", "content": "ok", "reasoning_content": thought}
+        return [step, {"role": "user", "content": "<tool_response>1</tool_response>"}] * count
+
+    # Qwen 3 shows thoughts only after the last real question.
+    question = {"role": "user", "content": "Go on."}
+    messages = [question, *steps(70, "think " * 70), {"role": "assistant", "content": "done"}, question, *steps(9, "a")]
+    with load(template="Qwen-Qwen3-0.6B", n_ctx=12288) as llm:
+        assert llm.create_chat_completion(messages, max_tokens=1)["usage"]["prompt_tokens"] < 5000
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages[-20:] %}{{ m.content }}{% endfor %}",
+        "{% for m in messages[-last:] %}{{ m.content }}{% endfor %}",
+        "{% for m in messages %}{% if loop.revindex < 50 %}{{ m.content }}{% endif %}{% endfor %}",
+        "{% macro end(all) %}{% for m in all[-20:] %}{{ m.content }}{% endfor %}{% endmacro %}{{ end(messages) }}",
+    ],
+)
+def test_a_template_that_keeps_only_the_last_messages_takes_any_history(template):
     with load(chat_template=template, chat_template_kwargs={"last": 40}) as llm:
         assert llm.create_chat_completion(small_talk(1000), max_tokens=1)["usage"]["prompt_tokens"] < 4096

@@ -23,7 +23,8 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:,x"}}
         (CHAT, {"response_format": {"type": "json_object", "schema": {"$ref": "#/no"}}}, "invalid_grammar", "#/no"),
         (TEXT, {"prompt": [10**6]}, "invalid_token", "1000000"),
         (TEXT, {"logit_bias": {"-3": 1}}, "invalid_token", "-3"),
-        (TEXT, {"prompt": ["a", "b"]}, None, "one prompt"),
+        (TEXT, {"prompt": ["a"] * 17, "n": 128}, None, "max_inputs"),
+        (TEXT, {"prompt": ["a", "b"], "logprobs": 501}, None, "at most 1000"),
         (TEXT, {"prompt": [1, "2"]}, None, "prompt: "),
         (TEXT, {"top_p": 2}, None, "top_p: "),
         (TEXT, {"temperature": float("nan")}, None, "finite"),
@@ -119,7 +120,7 @@ def test_the_key_covers_every_route_but_health(server):
     listed = set(server.http.get("/openapi.json").json()["paths"]) - {"/health"}
     assert {"/metrics", "/v1/rerank", "/extras/detokenize"} < listed
     unlisted = {"/docs", "/redoc", "/openapi.json", "/v1/engines/copilot-codex/completions", "/health/x", "/x/health"}
-    for path in listed | unlisted:
+    for path in listed - {"/v1/messages", "/v1/messages/count_tokens"} | unlisted:  # theirs is another shape
         for wrong in ("", "Bearer", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", f"Basic {KEY}", KEY, b"Bearer \xff"):
             response = server.http.post(path, headers={"authorization": wrong}, json={})
             assert error_of(response, 401)["code"] == "invalid_api_key"

@@ -165,6 +165,7 @@ class MultimodalHandler(Handler):
             use_gpu=self.use_gpu,
             n_threads=llama_model.n_threads_batch,
             flash_attn_type=llama_model.context_params.flash_attn_type,
+            n_ubatch=llama_model.context_params.n_ubatch,
             image_min_tokens=self.image_min_tokens,
             image_max_tokens=self.image_max_tokens,
         )
@@ -239,7 +240,7 @@ class MultimodalHandler(Handler):
         media = Media(
             projector, items, marker, lambda text: self._postprocess_template_text(text, urls, marker), hooks, n_threads
         )
-        return Conversation(conversation, keywords, partial(plan_turn, render), media, self._stock_template(render))
+        return Conversation(conversation, keywords, partial(plan_turn, render), media, self._is_jinja(render))
 
     def _media_of(self, messages: list[Message], marker: str) -> tuple[list[Item], list[str]]:
         """The media, and for each what stands for it in the rendered text."""
