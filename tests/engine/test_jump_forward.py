@@ -110,7 +110,7 @@ def test_values_from_the_prompt_take_about_a_step_each(separators, most):
 def test_the_models_order_of_keys_is_learned():
     people = [dict(reversed(MARIA.items()))] * 3
     first, third = (steps_to_say(json.dumps(people[:n]), of_schema({"items": PERSON}), ABOUT_MARIA)[0] for n in (1, 3))
-    assert (third - first) / 2 <= first - 4
+    assert third <= 2 * first
 
 
 def test_invented_values_take_only_their_own_tokens():
