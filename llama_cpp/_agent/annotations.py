@@ -11,17 +11,19 @@ from typing_extensions import NotRequired, Required, TypedDict, get_type_hints
 from .._errors import ArgumentTypeError
 
 
-class _WithoutTitles(GenerateJsonSchema):
+class ForPrompts(GenerateJsonSchema):
     """A title that repeats its key costs tokens in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
-def described(annotation: Any, name: str) -> tuple[TypeAdapter[Any], dict[str, Any]]:
+def described(
+    annotation: Any, name: str, generator: type[GenerateJsonSchema]
+) -> tuple[TypeAdapter[Any], dict[str, Any]]:
     try:
         adapter = TypeAdapter(for_pydantic(annotation))
-        return adapter, adapter.json_schema(schema_generator=_WithoutTitles)
+        return adapter, adapter.json_schema(schema_generator=generator)
     except (PydanticUserError, PydanticUndefinedAnnotation, NameError) as error:
         raise ArgumentTypeError(f"{name} has no JSON schema: {error}") from error
 

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._errors import CancelledError, IncompleteReplyError, InvalidArgumentError
+from .._schema.pydantic_models import StrictGenerator
 from .annotations import described
 
 
 class TypedAnswer:
     def __init__(self, annotation: Any, options: Mapping[str, Any]) -> None:
         refuse_options("parse", options, "response_format", "grammar", "tools", "functions", "assistant_prefill")
-        self._adapter, schema = described(annotation, repr(annotation))
+        self._adapter, schema = described(annotation, repr(annotation), StrictGenerator)
         self.options = {**options, "response_format": {"type": "json_object", "schema": schema}}
 
     def read(self, response: dict[str, Any]) -> Any:

@@ -33,7 +33,7 @@ _PATTERNS = {
 
 
 def schema_of_model(model: Any) -> Schema:
-    return dict(model.model_json_schema(schema_generator=_Generator))
+    return dict(model.model_json_schema(schema_generator=StrictGenerator))
 
 
 def _text(pattern: str, **more: Any) -> Schema:
@@ -46,7 +46,7 @@ def _zone(schema: Any) -> str:
     return "" if wanted == "naive" else formats.OFFSET + "?" * (wanted is None)
 
 
-class _Generator(GenerateJsonSchema):
+class StrictGenerator(GenerateJsonSchema):
     def generate_inner(self, schema: Any) -> Schema:
         found = super().generate_inner(schema)
         for choice in (found, *found.get("anyOf", ())):

@@ -262,6 +262,11 @@ def test_a_typed_dict_keeps_its_required_keys_and_may_hold_itself(llm):
 def plant(tree: Tree): ...
 
 
+def test_parse_holds_the_model_to_what_only_pydantic_checks(llm):
+    options = steered(llm, '{"apples": 3}') | {"logit_bias": {ord('"'): 200, ord("}"): 100, ord("7"): 50}}
+    assert all(isinstance(key, int) for key in llm.parse(ASK, dict[int, int], **options))
+
+
 def test_an_answer_that_was_cut_says_so_even_if_it_parses(llm):
     with pytest.raises(IncompleteReplyError, match="max_tokens") as raised:
         llm.parse(ASK, int, **steered(llm, "123456") | {"max_tokens": 2})
