@@ -8,6 +8,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from .. import __version__
+from ._catalog import Catalog
 from ._edge import Edge
 from ._failures import Failure, on_error
 from ._metrics import Metrics
@@ -18,11 +19,12 @@ from .settings import ModelSettings, ServerSettings
 
 
 def build_app(settings: ServerSettings, models: Sequence[ModelSettings]) -> FastAPI:
-    metrics = Metrics()
-    queue = ModelQueue(models, settings.max_queue, metrics)
+    catalog, metrics = Catalog(models, settings.strict_model_names), Metrics()
+    queue = ModelQueue(catalog.models, settings, metrics)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        queue.start()
         try:
             yield
         finally:
@@ -35,7 +37,7 @@ def build_app(settings: ServerSettings, models: Sequence[ModelSettings]) -> Fast
         exception_handlers={Failure: on_error, HTTPException: on_error},
     )
     app.state._queue = queue
-    add_routes(app, Service(settings, queue, metrics))
+    add_routes(app, Service(settings, catalog, queue, metrics))
     app.add_middleware(Edge, settings=settings, metrics=metrics)
     # Outermost, since a browser's preflight carries no key.
     app.add_middleware(

@@ -41,6 +41,13 @@ class DetokenizeRequest(_Request):
     tokens: _List[StrictInt]
 
 
+class ModelRequest(_Request):
+    model_config = _example(model="gpt-4o")
+
+    model: str = Field(max_length=4096)
+    """A name that /v1/models lists."""
+
+
 class InfillRequest(_Sampling):
     model_config = _example(input_prefix="def add(a, b):\n", input_suffix="\n\nprint(add(1, 2))", n_predict=16)
 

@@ -1,19 +1,18 @@
-"""Whose turn it is. Requests get the model in order of arrival, `n_parallel` at a time; one model is loaded."""
+"""Whose turn it is, and which models are loaded. Requests get a model in order of arrival, `n_parallel` at a time."""
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from .._errors import InvalidArgumentError, ModelLoadError
+from .._errors import ModelLoadError
 from ..llama import Llama
 from ._failures import Failure, log_failure
 from ._loading import load
 from ._metrics import Metrics
-from .settings import ModelSettings
+from .settings import ModelSettings, ServerSettings
 
 _RETRY_SECONDS = "1"
 
@@ -25,101 +24,199 @@ class Loaded(NamedTuple):
 
 
 @dataclass(eq=False)
+class _Resident:
+    loaded: Loaded
+    n_running: int = 0
+    # When its latest request began or, with none running, ended.
+    used: float = field(default_factory=time.monotonic)
+
+
+@dataclass(eq=False)
 class _Ticket:
     name: str
-    turn: asyncio.Future[Loaded | Failure]
+    unloads: bool
+    turn: asyncio.Future[Failure | None]
+    granted: _Resident | None = None
+    began_swap: bool = False
 
 
 class ModelQueue:
-    """Used from the event loop only, so it needs no lock."""
+    """Used from the event loop only, so it needs no lock.
 
-    def __init__(self, models: Sequence[ModelSettings], max_queue: int, metrics: Metrics) -> None:
-        self.models: dict[str, ModelSettings] = {}
-        for model in models:
-            name = model.model_alias or model.model
-            if name in self.models:
-                raise InvalidArgumentError(f"Two models are called {name!r}. Give each a model_alias of its own.")
-            self.models[name] = model
-        if not self.models:
-            raise InvalidArgumentError("No models provided!")
-        self._default, self._max_queue, self._metrics = next(iter(self.models)), max_queue, metrics
-        self._waiting: deque[_Ticket] = deque()
+    A swap frees a model, loads one, or does both in that order. One runs at a time, beside the other models' requests.
+    """
+
+    def __init__(self, models: Mapping[str, ModelSettings], settings: ServerSettings, metrics: Metrics) -> None:
+        self._models, self._settings, self._metrics = models, settings, metrics
+        self._waiting: list[_Ticket] = []
         self._running: set[_Ticket] = set()
         self._swap: asyncio.Task[None] | None = None
-        self._loaded: Loaded | None = self._load(self._default)
+        self._leaving: str | None = None
+        self._coming: str | None = None
+        self._failed: set[str] = set()
+        self._idle_timer: asyncio.TimerHandle | None = None
+        for name in models:
+            metrics.loaded.labels(name).set(0)
+        first = next(iter(models))
+        self._residents = {first: self._load(first)}
+
+    def start(self) -> None:
+        """The first model is loaded before there is an event loop to time its idleness."""
+        self._advance()
+
+    def status(self, name: str) -> dict[str, Any]:
+        """In the shape of llama-server's router."""
+        value = "loaded" if name in self._residents else "loading" if name == self._coming else "unloaded"
+        return {"value": value} | ({"failed": True} if name in self._failed else {})
 
     @asynccontextmanager
-    async def turn(self, name: str | None) -> AsyncIterator[Loaded]:
-        """Wait for the model of that name, or else for the first, and keep it loaded."""
-        name = name if name is not None and name in self.models else self._default
-        if len(self._waiting) >= self._max_queue and (self._waiting or (self._running and not self._room_for(name))):
-            message = "The server's queue is full. Try again shortly."
-            raise Failure(429, message, "queue_full", headers={"retry-after": _RETRY_SECONDS})
-        ticket, joined = _Ticket(name, asyncio.get_running_loop().create_future()), time.perf_counter()
+    async def turn(self, name: str) -> AsyncIterator[Loaded]:
+        """Wait for that model, and keep it loaded."""
+        joined = time.perf_counter()
+        async with self._ticket(name, unloads=False) as ticket:
+            assert ticket.granted
+            self._metrics.queue_seconds.observe(time.perf_counter() - joined)
+            yield ticket.granted.loaded
+
+    async def unload(self, name: str) -> None:
+        """Wait until that model has served the requests that came earlier, and is freed."""
+        async with self._ticket(name, unloads=True):
+            pass
+
+    async def close(self) -> None:
+        while self._waiting or self._residents or self._swap:
+            self._turn_away(list(self._waiting), 503, "The server is shutting down.", "shutting_down")
+            residents, self._residents = self._residents, {}
+            await asyncio.gather(*map(self._free, residents.values()))
+            if self._swap:
+                await self._swap
+        self._advance()
+
+    @asynccontextmanager
+    async def _ticket(self, name: str, unloads: bool) -> AsyncIterator[_Ticket]:
+        ticket = _Ticket(name, unloads, asyncio.get_running_loop().create_future())
         self._waiting.append(ticket)
         try:
             self._advance()
+            waits_for_others = not (ticket.turn.done() or ticket.began_swap) and (self._running or self._waiting[1:])
+            if waits_for_others and len(self._waiting) > self._settings.max_queue:
+                message = "The server's queue is full. Try again shortly."
+                raise Failure(429, message, "queue_full", headers={"retry-after": _RETRY_SECONDS})
             # Shielded, so that a ticket in the queue can always be given its result.
-            outcome = await asyncio.shield(ticket.turn)
-            if isinstance(outcome, Failure):
-                raise outcome
-            self._metrics.queue_seconds.observe(time.perf_counter() - joined)
-            yield outcome
+            if failure := await asyncio.shield(ticket.turn):
+                raise failure
+            yield ticket
         finally:
             if ticket in self._waiting:
                 self._waiting.remove(ticket)
-            self._running.discard(ticket)
+            if resident := ticket.granted:
+                self._running.remove(ticket)
+                resident.n_running -= 1
+                if not resident.n_running:
+                    resident.used = time.monotonic()
             self._advance()
 
-    async def close(self) -> None:
-        self._turn_away(list(self._waiting), 503, "The server is shutting down.", "shutting_down")
-        if self._swap:
-            await self._swap
-        await self._unload()
-
-    def _room_for(self, name: str) -> Loaded | None:
-        # A swap that is due has yet to take the model away.
-        loaded = None if self._swap else self._loaded
-        return loaded if loaded and loaded.name == name and len(self._running) < loaded.llama.n_parallel else None
-
     def _advance(self) -> None:
-        while self._waiting and (loaded := self._room_for(self._waiting[0].name)):
-            ticket = self._waiting.popleft()
-            self._running.add(ticket)
-            ticket.turn.set_result(loaded)
-        if self._waiting and not self._running and not self._swap:
-            self._swap = asyncio.create_task(self._swap_to(self._waiting[0].name))
+        # Models that an earlier ticket waits to see freed. Were later requests let on, it might wait for ever.
+        draining: set[str] = set()
+        needs_room = False
+        for ticket in self._waiting:
+            resident = self._residents.get(ticket.name)
+            if ticket.unloads:
+                if resident:
+                    self._replace(ticket.name, ticket, draining)
+                elif ticket.name not in (self._leaving, self._coming):
+                    ticket.turn.set_result(None)
+            elif resident:
+                if ticket.name not in draining and resident.n_running < resident.loaded.llama.n_parallel:
+                    self._admit(ticket, resident)
+            elif not self._swap and not needs_room:
+                needs_room = True
+                self._replace(self._least_needed(), ticket, draining)
+        self._waiting = [ticket for ticket in self._waiting if not ticket.turn.done()]
+        self._watch_idleness()
         self._metrics.running.set(len(self._running))
         self._metrics.queued.set(len(self._waiting))
 
-    async def _swap_to(self, name: str) -> None:
+    def _admit(self, ticket: _Ticket, resident: _Resident) -> None:
+        resident.n_running += 1
+        resident.used, ticket.granted = time.monotonic(), resident
+        self._running.add(ticket)
+        ticket.turn.set_result(None)
+
+    def _least_needed(self) -> str | None:
+        """The model that makes room for another, if one has to."""
+        if len(self._residents) < self._settings.max_loaded_models:
+            return None
+        return min(self._residents.values(), key=lambda each: (each.n_running > 0, each.used)).loaded.name
+
+    def _replace(self, leaving: str | None, ticket: _Ticket, draining: set[str]) -> None:
+        if leaving and (self._swap or self._residents[leaving].n_running):
+            draining.add(leaving)
+        else:
+            ticket.began_swap = True
+            self._begin_swap(leaving, None if ticket.unloads else ticket.name)
+
+    def _watch_idleness(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
+        idle = [resident for resident in self._residents.values() if not resident.n_running]
+        if self._settings.idle_timeout is None or self._swap or not idle:
+            return
+        oldest = min(idle, key=lambda resident: resident.used)
+        if (left := oldest.used + self._settings.idle_timeout - time.monotonic()) > 0:
+            self._idle_timer = asyncio.get_running_loop().call_later(left, self._advance)
+        else:
+            self._begin_swap(oldest.loaded.name, None)
+
+    def _begin_swap(self, leaving: str | None, coming: str | None) -> None:
         """A task of its own, because a load cannot be taken back when the client that caused it hangs up."""
+        self._leaving, self._coming = leaving, coming
+        self._swap = asyncio.create_task(self._run_swap(self._residents.pop(leaving) if leaving else None, coming))
+
+    async def _run_swap(self, leaving: _Resident | None, coming: str | None) -> None:
         try:
-            await self._unload()
-            self._loaded = await asyncio.to_thread(self._load, name)
+            if leaving:
+                await self._free(leaving)
+                leaving = self._leaving = None  # its arrays go too, before the next model needs the memory
+            if coming:
+                await self._bring(coming)
+        finally:
+            self._swap = self._leaving = self._coming = None
+        self._advance()
+
+    async def _bring(self, name: str) -> None:
+        self._failed.discard(name)
+        try:
+            resident = await asyncio.to_thread(self._load, name)
         except Exception as error:
             log_failure(f"The model {name!a} cannot be loaded", error)
-            tickets = [ticket for ticket in self._waiting if ticket.name == name]
+            self._failed.add(name)
+            tickets = [ticket for ticket in self._waiting if ticket.name == name and not ticket.unloads]
             if isinstance(error, ModelLoadError) and error.missing_path:
                 self._turn_away(tickets, 400, "A file of this model does not exist.", "model_not_found")
             else:
                 self._turn_away(tickets, 503, "This model cannot be loaded. The server's log says why.", "load_failed")
-        finally:
-            self._swap = None
-        self._advance()
+        else:
+            self._residents[name] = resident
 
     def _turn_away(self, tickets: list[_Ticket], status: int, message: str, code: str) -> None:
         for ticket in tickets:
             self._waiting.remove(ticket)
             ticket.turn.set_result(Failure(status, message, code))
 
-    def _load(self, name: str) -> Loaded:
-        loaded = Loaded(name, self.models[name], load(self.models[name]))
+    def _load(self, name: str) -> _Resident:
+        resident = _Resident(Loaded(name, self._models[name], load(self._models[name])))
         self._metrics.loads.labels(name).inc()
-        return loaded
+        self._metrics.loaded.labels(name).set(1)
+        return resident
 
-    async def _unload(self) -> None:
-        loaded, self._loaded = self._loaded, None
-        if loaded:
-            await asyncio.to_thread(loaded.llama.close)
-            loaded.llama.set_cache(None)
+    async def _free(self, resident: _Resident) -> None:
+        name, _, llama = resident.loaded
+        try:
+            await asyncio.to_thread(llama.close)
+            llama.set_cache(None)
+        except Exception as error:  # the queue must go on
+            log_failure(f"The model {name!a} cannot be freed", error)
+        self._metrics.loaded.labels(name).set(0)

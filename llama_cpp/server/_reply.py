@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 from .._call import Call, MediaAccess
 from .._threads import AsyncStream, Threads
 from ._apis import Api, Json
-from ._failures import as_failure
+from ._catalog import Catalog
+from ._failures import Failure, as_failure
 from ._json import JsonResponse
 from ._metrics import Metrics
 from ._queue import Loaded, ModelQueue
@@ -23,6 +24,7 @@ from .settings import ServerSettings
 Work = Callable[[Loaded, Call], Json | Generator[Json, None, None]]
 
 _PING_SECONDS = 15.0
+_SUCCESS = {"success": True}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -33,8 +35,8 @@ _STREAM_HEADERS = [
 class Service:
     """What the requests of one application share."""
 
-    def __init__(self, settings: ServerSettings, queue: ModelQueue, metrics: Metrics) -> None:
-        self.settings, self.queue, self.metrics = settings, queue, metrics
+    def __init__(self, settings: ServerSettings, catalog: Catalog, queue: ModelQueue, metrics: Metrics) -> None:
+        self.settings, self.catalog, self.queue, self.metrics = settings, catalog, queue, metrics
         self.media = MediaAccess(settings.media_root and settings.media_root.absolute(), tuple(settings.media_hosts))
         self.streams: set[Call] = set()
         self.store = ResponseStore(settings.response_store_bytes, settings.response_store_seconds)
@@ -49,7 +51,7 @@ class Reply(Response):
 
     def __init__(self, service: Service, model: str | None, work: Work, api: Api) -> None:
         super().__init__()
-        self._service, self._model, self._work, self._api = service, model, work, api
+        self._service, self._model, self._work, self._api = service, service.catalog.meant_by(model), work, api
         self._call = Call(service.media)
         self._streaming = False
         self._ending = api.ending
@@ -135,6 +137,25 @@ class Reply(Response):
     def _count(self, model: str, result: Json) -> None:
         if usage := self._api.usage(result):
             self._service.metrics.count(model, usage)
+
+
+def succeed(loaded: Loaded, call: Call) -> Json:
+    """The work of a request that only wants its model loaded."""
+    return _SUCCESS
+
+
+class Unloading(Reply):
+    """Waits in the queue as any reply does, and leaves it if the client hangs up."""
+
+    def __init__(self, service: Service, model: str) -> None:
+        super().__init__(service, model, succeed, Api())
+
+    async def _answer(self, connection: Scope, send: Send) -> Response:
+        try:
+            await self._service.queue.unload(self._model)
+        except Failure as failure:
+            return failure.response(connection)
+        return JsonResponse(_SUCCESS)
 
 
 async def _hang_up(receive: Receive) -> None:

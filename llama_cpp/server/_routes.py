@@ -18,9 +18,14 @@ from ._body import read_body
 from ._failures import Failure
 from ._json import JsonResponse
 from ._metrics import CONTENT_TYPE
-from ._reply import Reply, Service
+from ._reply import Reply, Service, Unloading, succeed
 
 _OPENAI, _ANTHROPIC, _EXTRAS = "OpenAI V1", "Anthropic", "Extras"
+
+
+def _described(kind: type[types._Request]) -> dict[str, Any]:
+    """FastAPI would read the body without limits, so it only gets to describe it."""
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": kind.model_json_schema()}}}}
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -41,14 +46,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
             elif isinstance(body, responses.ResponseRequest):
                 # Looked up now, so that it cannot expire in the queue.
                 api, job = ResponsesApi(), partial(job, service.store, responses.earlier_turns(service.store, body))
+            reply = Reply(service, model or body.model, job, api)  # a name that it refuses interrupts nobody
             if service.settings.interrupt_requests and generates:
                 service.interrupt_streams()
-            return Reply(service, model or body.model, job, api)
+            return reply
 
-        # FastAPI would read the body without limits, so it only gets to describe it.
-        described = {"required": True, "content": {"application/json": {"schema": kind.model_json_schema()}}}
         tag = _ANTHROPIC if path.startswith("/v1/messages") else _OPENAI if path.startswith("/v1/") else _EXTRAS
-        app.post(path, name=do.__name__, tags=[tag], openapi_extra={"requestBody": described}, **docs)(endpoint)
+        app.post(path, name=do.__name__, tags=[tag], openapi_extra=_described(kind), **docs)(endpoint)
 
     completion, chat = types.CreateCompletionRequest, types.CreateChatCompletionRequest
     post("/v1/completions", completion, work.complete, response_model=llama_types.CreateCompletionResponse)
@@ -85,19 +89,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             raise responses.not_found(response_id)
         return JsonResponse({"id": response_id, "object": "response", "deleted": True})
 
-    entry = {"object": "model", "created": int(time.time()), "owned_by": "me", "permissions": []}
-
-    @app.get("/v1/models", tags=[_OPENAI])
-    async def models() -> Response:
-        return JsonResponse({"object": "list", "data": [{"id": name, **entry} for name in service.queue.models]})
-
-    @app.get("/v1/models/{name:path}", tags=[_OPENAI])  # a model without an alias is called by its path
-    async def model(name: str) -> Response:
-        if not name:
-            return await models()
-        if name not in service.queue.models:
-            raise Failure(404, f"No model is called {name!r}. /v1/models lists them.", "model_not_found", param="model")
-        return JsonResponse({"id": name, **entry})
+    _add_model_routes(app, service)
 
     @app.head("/health", include_in_schema=False)  # as `wget --spider` and uptime monitors ask
     @app.get("/health", tags=[_EXTRAS])
@@ -108,3 +100,36 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def metrics() -> Response:
         service.metrics.stored_bytes.set(service.store.size())
         return Response(service.metrics.render(), media_type=CONTENT_TYPE)
+
+
+def _add_model_routes(app: FastAPI, service: Service) -> None:
+    common = {"object": "model", "created": int(time.time()), "owned_by": "me", "permissions": []}
+
+    def entry(name: str) -> dict[str, Any]:
+        return {"id": name, **common, "status": service.queue.status(name)}
+
+    @app.get("/models", tags=[_EXTRAS])
+    @app.get("/v1/models", tags=[_OPENAI])
+    async def models() -> Response:
+        return JsonResponse({"object": "list", "data": [entry(name) for name in service.catalog.models]})
+
+    @app.get("/v1/models/{name:path}", tags=[_OPENAI])  # a model without an alias is called by its path
+    async def model(name: str) -> Response:
+        return JsonResponse(entry(service.catalog.exactly(name))) if name else await models()
+
+    async def named_in(request: Request) -> str:
+        return service.catalog.exactly((await read_body(request, llama_server.ModelRequest, service.settings)).model)
+
+    @app.post("/models/load", tags=[_EXTRAS], openapi_extra=_described(llama_server.ModelRequest))
+    async def load_model(request: Request) -> Response:
+        name = await named_in(request)
+        if service.queue.status(name)["value"] == "loaded":
+            raise Failure(400, "This model is already running.", "model_already_loaded", param="model")
+        return Reply(service, name, succeed, Api())
+
+    @app.post("/models/unload", tags=[_EXTRAS], openapi_extra=_described(llama_server.ModelRequest))
+    async def unload_model(request: Request) -> Response:
+        name = await named_in(request)
+        if service.queue.status(name)["value"] == "unloaded":
+            raise Failure(400, "This model is not running.", "model_not_loaded", param="model")
+        return Unloading(service, name)

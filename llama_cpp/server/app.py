@@ -17,7 +17,7 @@ def create_app(
     server_settings: ServerSettings | None = None,
     model_settings: list[ModelSettings] | None = None,
 ) -> FastAPI:
-    """Make the application and load its first model, which the application's shutdown frees.
+    """Make the application and load its first model. The application's shutdown frees every model.
 
     The file that CONFIG_FILE names wins over the arguments. With neither, the environment gives the settings.
 

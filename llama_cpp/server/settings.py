@@ -187,6 +187,12 @@ class ServerSettings(_Settings):
     """Let a new completion end the streams that are running."""
     disable_ping_events: bool = False
     """Send no keep-alive comments in streams."""
+    max_loaded_models: int = Field(default=1, ge=1)
+    """Models that may be in memory at once. The least recently used makes room for another."""
+    idle_timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """Seconds without a request after which a model is freed. By default it stays."""
+    strict_model_names: bool = False
+    """Answer 404 to a name that matches no model. By default it means the first."""
     max_queue: int = Field(default=64, ge=0)
     """Requests that may wait for their turn. More get 429."""
     max_body_bytes: int = Field(default=32 * 2**20, ge=1)
@@ -231,4 +237,4 @@ class ConfigFileSettings(ServerSettings):
 
     # Not decoded, because a variable called MODELS tends to name a folder.
     models: Annotated[list[ModelSettings], NoDecode] = []
-    """One is loaded at a time. The first answers to names that match none."""
+    """The first is loaded at the start, and answers requests that name no model."""

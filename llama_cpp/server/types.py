@@ -52,7 +52,7 @@ class _Request(BaseModel):
 
     # Bounded, because every chunk of a stream repeats it.
     model: str | None = Field(default=None, max_length=4096)
-    """An alias from /v1/models. Any other name means the first model."""
+    """An alias from /v1/models. Any other name means the first model, unless the server has strict_model_names."""
 
     @model_validator(mode="before")
     @classmethod

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import wave
 from urllib.parse import quote
 
@@ -114,7 +115,7 @@ def test_a_swap_frees_the_model_and_its_projector(many):
     assert many.post(TEXT, model="other").status_code == 200
     assert many.metric("live_handles") == alone
     if psutil.LINUX:
-        assert mapped() == {models.tiny_moe()}
+        assert mapped() == {os.path.realpath(models.tiny_moe())}
 
 
 def test_a_model_that_cannot_load_shows_no_path_and_harms_no_other(many, folder):

@@ -12,7 +12,7 @@ import pytest
 
 from llama_cpp.server._metrics import Metrics
 from llama_cpp.server._queue import ModelQueue
-from llama_cpp.server.settings import ModelSettings
+from llama_cpp.server.settings import ModelSettings, ServerSettings
 from tests.media.loopback import serving as web_server
 from tests.server.conftest import ENDLESS, QUESTION, error_of
 from tests.support import models
@@ -174,9 +174,8 @@ def test_a_hang_up_as_a_swap_begins_lets_nobody_onto_the_model_that_is_closing()
     """Both happen in one round of the event loop, which clients on sockets cannot arrange."""
 
     async def scenario():
-        queue = ModelQueue(
-            [ModelSettings(model=models.tiny(), model_alias=name, **QUIET) for name in "ab"], 8, Metrics()
-        )
+        two = dict.fromkeys("ab", ModelSettings(model=models.tiny(), **QUIET))
+        queue = ModelQueue(two, ServerSettings(), Metrics())
 
         async def ask(name):
             async with queue.turn(name) as loaded:
