@@ -81,6 +81,12 @@ class MessagesApi(Api):
         return _named(failure.anthropic_body())
 
 
+class TranscriptionsApi(Api):
+    def usage(self, sent: Json) -> Usage:
+        usage = sent["usage"]
+        return Usage(usage["input_tokens"], usage["output_tokens"], usage["input_tokens_details"]["cached_tokens"])
+
+
 class LlamaServerApi(Api):
     ending = b""
 

@@ -1,11 +1,14 @@
 """A request's body, read within limits and checked."""
 
 import codecs
+from collections.abc import AsyncGenerator
 from typing import TypeVar
 
 import anyio
+import anyio.lowlevel
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from .._core.embedding import as_batch
@@ -15,6 +18,8 @@ from ._failures import HUNG_UP, Failure
 from .settings import ServerSettings
 
 Body = TypeVar("Body", bound=BaseModel)
+_FORM_FIELDS = 64
+_FORM_PIECE_BYTES = 2**16
 
 
 async def read_body(request: Request, kind: type[Body], settings: ServerSettings) -> Body:
@@ -37,6 +42,30 @@ async def read_body(request: Request, kind: type[Body], settings: ServerSettings
         raise _refusal(error) from None
     _check_answer_size(body, settings)
     return body
+
+
+async def read_form(request: Request, kind: type[Body], settings: ServerSettings) -> Body:
+    """A multipart form with at most one file, which becomes its bytes."""
+    data = await _receive(request, settings)
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise Failure(400, "The request body must be multipart/form-data.")
+    try:
+        form = await MultiPartParser(request.headers, _pieces(data), max_files=1, max_fields=_FORM_FIELDS).parse()
+    except (MultiPartException, ValueError) as error:
+        raise Failure(400, f"The request body is not a valid form: {error}") from None
+    try:
+        return kind.model_validate({k: v if isinstance(v, str) else await v.read() for k, v in form.items()})
+    except ValidationError as error:
+        raise _refusal(error) from None
+    finally:
+        await form.close()
+
+
+async def _pieces(data: bytearray) -> AsyncGenerator[bytes, None]:
+    """Other requests go on between them, since the parser runs on the event loop."""
+    for start in range(0, len(data), _FORM_PIECE_BYTES):
+        yield bytes(data[start : start + _FORM_PIECE_BYTES])
+        await anyio.lowlevel.checkpoint()
 
 
 def _json_fault(said: str) -> str:

@@ -13,19 +13,20 @@ from . import _messages as messages
 from . import _responses as responses
 from . import _work as work
 from . import types
-from ._apis import Api, LlamaServerApi, MessagesApi, ResponsesApi
-from ._body import read_body
+from ._apis import Api, LlamaServerApi, MessagesApi, ResponsesApi, TranscriptionsApi
+from ._body import read_body, read_form
 from ._failures import Failure
 from ._json import JsonResponse
 from ._metrics import CONTENT_TYPE
 from ._reply import Reply, Service, Unloading, succeed
+from ._transcriptions import TranscriptionRequest, transcribe
 
 _OPENAI, _ANTHROPIC, _EXTRAS = "OpenAI V1", "Anthropic", "Extras"
 
 
-def _described(kind: type[types._Request]) -> dict[str, Any]:
+def _described(kind: type[types._Request], media_type: str = "application/json") -> dict[str, Any]:
     """FastAPI would read the body without limits, so it only gets to describe it."""
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": kind.model_json_schema()}}}}
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": kind.model_json_schema()}}}}
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -70,6 +71,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
     post("/detokenize", llama_server.DetokenizeRequest, llama_server.detokenize_content)
     post("/apply-template", chat, llama_server.apply_template)
     post("/infill", llama_server.InfillRequest, llama_server.infill)
+
+    form = _described(TranscriptionRequest, "multipart/form-data")
+
+    @app.post("/v1/audio/transcriptions", tags=[_OPENAI], openapi_extra=form)
+    async def create_transcription(request: Request) -> Response:
+        body = await read_form(request, TranscriptionRequest, service.settings)
+        return Reply(service, body.model, partial(transcribe, body), TranscriptionsApi())
 
     @app.get("/props", tags=[_EXTRAS])
     async def props(model: str | None = None) -> Response:

@@ -16,7 +16,7 @@ THOUGHT, REMARK, ANSWER, SUM = "I should add.", "Let me see.", "The sum is ready
 ARGUMENTS = {"a": 1234, "b": 4321}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}, "required": ["a", "b"]}
 
-_END, _WIDTH, _SURE = "<|im_end|>", 64, 1e4
+_END, _SURE = "<|im_end|>", 1e4
 # Each piece is a token, and is followed by the next. A prompt ends with the first.
 _THINKING = ["\n", "<think>", "\nI should", " add.\n", "</think>", "\n\n"]
 _CALL = ['\n{"name": "add", "arguments": {"a": 1234,', ' "b": 4321}}\n']
@@ -24,8 +24,8 @@ _CALLING = ["\n\n", f"{REMARK}\n", "<tool_call>", *_CALL, "</tool_call>", _END]
 _ANSWERING = ["The sum", " is ready.", _END]
 
 
-def write(path):
-    pieces = list(dict.fromkeys([*_THINKING[1:], *_CALLING, *_ANSWERING, SUM, "<|im_start|>"]))
+def write(path, opening=_THINKING, width=64):
+    pieces = list(dict.fromkeys([*opening[1:], *_CALLING, *_ANSWERING, SUM, "<|im_start|>"]))
     hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
     spelled = [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
     token = {"\n": ord("\n")} | {piece: 256 + index for index, piece in enumerate(pieces)}
@@ -34,9 +34,9 @@ def write(path):
     file = RandomFile(path, "llama", 0)
     writer = file.writer
     writer.add_context_length(8192)
-    writer.add_embedding_length(_WIDTH)
+    writer.add_embedding_length(width)
     writer.add_block_count(1)
-    writer.add_feed_forward_length(_WIDTH)
+    writer.add_feed_forward_length(width)
     writer.add_head_count(1)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_chat_template(Path(models.template("Qwen-Qwen3-0.6B")).read_text(encoding="utf-8"))
@@ -50,11 +50,11 @@ def write(path):
 
     # Each piece has a dimension, all other tokens share the first, and the last says that the sum was seen.
     axis = {piece: 1 + index for index, piece in enumerate(token)}
-    embeddings, outputs = np.zeros((2, 256 + len(pieces), _WIDTH))
+    embeddings, outputs = np.zeros((2, 256 + len(pieces), width))
     embeddings[:, 0] = 1
     for piece in token:
-        embeddings[token[piece]] = np.eye(_WIDTH)[axis[piece]]
-    for script in (_THINKING, _CALLING, _ANSWERING):
+        embeddings[token[piece]] = np.eye(width)[axis[piece]]
+    for script in (opening, _CALLING, _ANSWERING):
         for piece, following in pairwise(script):
             outputs[token[following], axis[piece]] = _SURE
     outputs[token[_ANSWERING[0]], [axis["\n\n"], -1]] = _SURE - 3, _SURE / 4
@@ -62,12 +62,12 @@ def write(path):
     file.add("output.weight", outputs)
 
     # With no queries or keys, attention takes the mean of the prompt.
-    weights = {name: np.zeros((_WIDTH, _WIDTH)) for name in ("attn_q", "attn_k", "attn_v", "attn_output")}
+    weights = {name: np.zeros((width, width)) for name in ("attn_q", "attn_k", "attn_v", "attn_output")}
     weights["attn_v"][0, axis[SUM]], weights["attn_output"][-1, 0] = 1, 2
     weights |= dict.fromkeys(("ffn_gate", "ffn_up", "ffn_down"), weights["attn_q"])
     for name, values in weights.items():
         file.add(f"blk.0.{name}.weight", values)
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
-        file.norm(name, _WIDTH)
+        file.norm(name, width)
     file.save()
     return str(path)
