@@ -5,25 +5,23 @@ from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import NotRequired, Required, TypedDict, get_type_hints
 
 from .._errors import ArgumentTypeError
+from .._schema.pydantic_models import StrictGenerator
 
 
-class ForPrompts(GenerateJsonSchema):
+class _WithoutTitles(StrictGenerator):
     """A title that repeats its key costs tokens in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
-def described(
-    annotation: Any, name: str, generator: type[GenerateJsonSchema]
-) -> tuple[TypeAdapter[Any], dict[str, Any]]:
+def described(annotation: Any, name: str) -> tuple[TypeAdapter[Any], dict[str, Any]]:
     try:
         adapter = TypeAdapter(for_pydantic(annotation))
-        return adapter, adapter.json_schema(schema_generator=generator)
+        return adapter, adapter.json_schema(schema_generator=_WithoutTitles)
     except (PydanticUserError, PydanticUndefinedAnnotation, NameError) as error:
         raise ArgumentTypeError(f"{name} has no JSON schema: {error}") from error
 

@@ -4,15 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._errors import CancelledError, IncompleteReplyError, InvalidArgumentError
-from .._schema.pydantic_models import StrictGenerator
 from .annotations import described
 
 
 class TypedAnswer:
     def __init__(self, annotation: Any, options: Mapping[str, Any]) -> None:
-        refuse_options("parse", options, "response_format", "grammar", "tools", "functions", "assistant_prefill")
-        self._adapter, schema = described(annotation, repr(annotation), StrictGenerator)
+        refuse_options(
+            "parse", options, "response_format", "grammar", "tools", "functions", "assistant_prefill", "stop"
+        )
+        self._adapter, schema = described(annotation, repr(annotation))
         self.options = {**options, "response_format": {"type": "json_object", "schema": schema}}
+        if options.get("reasoning_budget") not in (None, -1):  # the model may think first
+            self.options["reasoning_format"] = "auto"
 
     def read(self, response: dict[str, Any]) -> Any:
         message, is_cut = only_choice(response)

@@ -8,7 +8,7 @@ from typing import Any
 import docstring_parser
 
 from .._errors import ArgumentTypeError
-from .annotations import ForPrompts, described, for_pydantic
+from .annotations import described, for_pydantic
 
 
 class FunctionTool:
@@ -26,7 +26,7 @@ class FunctionTool:
         fixed = function.keywords if isinstance(function, partial) else {}
         offered = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in fixed]
         self._by_position = [p.name for p in offered if p.kind is p.POSITIONAL_ONLY]
-        self._adapter, schema = described(_collector(offered, origin.__module__), f"The tool {self.name}", ForPrompts)
+        self._adapter, schema = described(_collector(offered, origin.__module__), f"The tool {self.name}")
 
         docstring = docstring_parser.parse(inspect.getdoc(origin) or "")
         for entry in docstring.params:

@@ -38,10 +38,7 @@ class ToolLoop:
                 calls = self._read(ask(**keywords))
                 for call in calls:
                     self._call.raise_if_cancelled()
-                    try:
-                        result = self._bind(call)()
-                    except Exception as error:
-                        result = _as_result(error)
+                    result = self._result(call)
                     if inspect.iscoroutine(result):
                         result.close()
                         raise ArgumentTypeError(f"The tool {call['function']['name']} is async. Use AsyncLlama.")
@@ -56,8 +53,8 @@ class ToolLoop:
                 calls = self._read(await ask(**keywords))
                 for call in calls:
                     self._call.raise_if_cancelled()
+                    result = await asyncio.to_thread(self._result, call)
                     try:
-                        result = await asyncio.to_thread(self._bind(call))
                         result = await result if inspect.isawaitable(result) else result
                     except Exception as error:
                         result = _as_result(error)
@@ -97,6 +94,13 @@ class ToolLoop:
         self.messages.append(message)
         return calls
 
+    def _result(self, call: Json) -> Any:
+        try:
+            result = self._bind(call)()
+            return list(result) if inspect.isgenerator(result) else result
+        except Exception as error:
+            return _as_result(error)
+
     def _bind(self, call: Json) -> Callable[[], Any]:
         if (name := call["function"]["name"]) not in self._tools:
             raise LookupError(f"There is no tool {name}. The tools are {', '.join(self._tools)}.")
@@ -117,8 +121,13 @@ def _as_result(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def _plain(value: Any) -> Any:
+    """For what Pydantic cannot write. The text of a NumPy array leaves out its middle."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def _as_json(result: Any) -> str:
     try:
-        return to_json(result, fallback=str).decode()
+        return to_json(result, fallback=_plain).decode()
     except PydanticSerializationError:  # bytes that are no text, or a structure that holds itself
         return repr(result)

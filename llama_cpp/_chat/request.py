@@ -1,6 +1,9 @@
 """A chat handler's keywords, checked and sorted by who reads them."""
 
+import json
+import math
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -136,8 +139,15 @@ def _functions(legacy: Any, tools: Any) -> list[dict[str, Any]]:
             require_text(function, "description", where)
         if "parameters" in function:
             function["parameters"] = as_dict(function["parameters"], f"The parameters of {where}")
+        with suppress(TypeError, ValueError, RecursionError):  # `as_json` reports these
+            function = json.loads(json.dumps(function), object_hook=_without_infinities)
         found[name] = as_json(function, where)
     return list(found.values())
+
+
+def _without_infinities(schema: Schema) -> Schema:
+    """Python's programs write a missing bound or default so, and JSON cannot."""
+    return {key: value for key, value in schema.items() if value not in (math.inf, -math.inf)}
 
 
 def _allowed(given: Any, functions: list[dict[str, Any]]) -> tuple[Any, frozenset[str] | None]:

@@ -36,7 +36,6 @@ def prepare_newest(backend: Backend, keywords: Mapping[str, Any], prepare: Prepa
     messages, capacity, wanted = checked_messages(keywords["messages"]), backend.capacity, keywords.get("max_tokens")
     room = capacity - (wanted if isinstance(wanted, int) and 0 < wanted < capacity else capacity // 4)
     n_kept = next((i for i, message in enumerate(messages) if message["role"] not in ("system", "developer")), 0)
-    *cuts, last = _turn_starts(messages, n_kept)
 
     def tokens(text: str) -> int:
         call.raise_if_cancelled()
@@ -45,7 +44,6 @@ def prepare_newest(backend: Backend, keywords: Mapping[str, Any], prepare: Prepa
 
     texts = list(accumulate((_FRAMING + tokens(_words(message)) for message in messages), initial=0))
     media = list(accumulate(map(_count_media, messages), initial=0))
-    sizes = [texts[cut] - texts[n_kept] + _PICTURE * (media[cut] - media[n_kept]) for cut in cuts]
     fixed = texts[n_kept] + tokens(str(keywords.get("tools") or keywords.get("functions") or ""))
 
     def attempt(cut: int) -> tuple[Turn, Prompt]:
@@ -53,7 +51,7 @@ def prepare_newest(backend: Backend, keywords: Mapping[str, Any], prepare: Prepa
         turn.dropped_messages = cut - n_kept
         return turn, prompt
 
-    def if_it_fits(cut: int) -> tuple[Turn, Prompt] | None:
+    def if_it_fits(cut: int, room: int) -> tuple[Turn, Prompt] | None:
         if texts[-1] - texts[cut] > 2 * room or media[-1] - media[cut] + media[n_kept] > limits.media_per_request:
             return None
         try:
@@ -66,23 +64,35 @@ def prepare_newest(backend: Backend, keywords: Mapping[str, Any], prepare: Prepa
         prompt.close()
         return None
 
-    # Where the next multiple lies past the last turn, the step is halved, so that some history stays.
-    step, index = max(int(_STEP * (room - fixed)), room // 8, 1), 0
-    while index < len(cuts):
-        if found := if_it_fits(cuts[index]):
-            return found
-        while (following := bisect_left(sizes, (sizes[index] // step + 1) * step)) == len(cuts) and step > 1:
-            step //= 2
-        index = following
-    return attempt(last)
+    def first_that_fits(cuts: list[int]) -> tuple[Turn, Prompt] | None:
+        sizes = [texts[cut] - texts[n_kept] + _PICTURE * (media[cut] - media[n_kept]) for cut in cuts]
+        step, index = max(int(_STEP * (room - fixed)), room // 8, 1), 0
+        while index < len(cuts):
+            if found := if_it_fits(cuts[index], room):
+                return found
+            # Where the next multiple lies past the last turn, the step is halved, so that some history stays.
+            while (following := bisect_left(sizes, (sizes[index] // step + 1) * step)) == len(cuts) and step > 1:
+                step //= 2
+            index = following
+        return None
+
+    starts = _question_starts(messages, n_kept)
+    # Messages of the user in a row are one turn. Only the last such turn is ever parted, and only if it cannot fit.
+    *earlier, last = [cut for cut in starts if cut == n_kept or messages[cut - 1]["role"] != "user"]
+    return (
+        first_that_fits(earlier)
+        or if_it_fits(last, capacity - 1)
+        or first_that_fits([cut for cut in starts if cut >= last])
+        or attempt(starts[-1])
+    )
 
 
-def _turn_starts(messages: list[Message], first: int) -> list[int]:
-    """`first`, and each user's message that follows no other and stands between no call and its result."""
+def _question_starts(messages: list[Message], first: int) -> list[int]:
+    """`first`, and each user's message that stands between no call and its result."""
     starts, awaits_result = [], False
     for index in range(len(messages) - 1, first, -1):
         role = messages[index]["role"]
-        if role == "user" and not awaits_result and messages[index - 1]["role"] != "user":
+        if role == "user" and not awaits_result:
             starts.append(index)
         awaits_result = role in RESULT_ROLES or (awaits_result and not calls_of(messages[index]))
     return [first, *reversed(starts)]

@@ -6,9 +6,11 @@ import datetime
 import enum
 import functools
 import json
+import math
 import typing
 from typing import Annotated, Literal
 
+import numpy as np
 import pydantic
 import pytest
 
@@ -165,6 +167,27 @@ def test_wrong_arguments_and_exceptions_go_back_to_the_model(llm):
     assert (raised, right, ran) == ("ZeroDivisionError: division by zero", "0.5", [0, 2])
 
 
+def test_results_of_numpy_and_of_generators_arrive_whole(llm):
+    def measure(most: float = math.inf):
+        return {"sum": np.int64(5), "ok": np.False_, "values": np.zeros(1001, int)}
+
+    def rows():
+        yield 1
+        raise KeyError("gone")
+
+    options = steered(llm, call("rows") + "\n" + call("measure"), "Done.")
+    failed, measured = results(llm.run_tools(ASK, [measure, rows], **options))
+    assert (failed, json.loads(measured)) == ("KeyError: 'gone'", {"sum": 5, "ok": False, "values": [0] * 1001})
+
+
+def test_a_call_is_held_to_what_only_pydantic_checks(llm):
+    def remind(at: pydantic.NaiveDatetime):
+        return at.hour
+
+    options = steered(llm, call("remind", at="2024-01-01T09:30:00"), "Done.")
+    assert results(llm.run_tools(ASK, [remind], **options)) == ["9"]
+
+
 def test_running_out_of_rounds_raises_with_the_messages(llm):
     with pytest.raises(RoundLimitError, match="max_rounds=2") as raised:
         llm.run_tools(ASK, [add], max_rounds=2, **steered(llm, call("add", a=1), call("add", a=2)))
@@ -220,6 +243,12 @@ def test_async_tools_may_use_the_model_themselves():
             # More loops than the instance has threads.
             for messages in await asyncio.gather(*(run() for _ in range(6))):
                 assert results(messages) == [str(await length("a")), "2"]
+
+            def first():
+                return next(iter(()))
+
+            options = steered(llm.llama, call("first"), "None.")
+            assert results(await asyncio.wait_for(llm.run_tools(ASK, [first], **options), 30)) == ["StopIteration: "]
             assert await llm.parse(ASK, list[int], **steered(llm.llama, "[4, 2]")) == [4, 2]
             assert await llm.render_chat(ASK) == llm.llama.render_chat(ASK)
 
@@ -272,6 +301,8 @@ def test_an_answer_that_was_cut_says_so_even_if_it_parses(llm):
         llm.parse(ASK, int, **steered(llm, "123456") | {"max_tokens": 2})
     assert "123456".startswith(raised.value.text)
     assert raised.value.text
+    with pytest.raises(InvalidArgumentError, match="stop"):
+        llm.parse(ASK, int, stop=["00"])
 
 
 def test_on_a_real_model():

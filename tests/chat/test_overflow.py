@@ -85,7 +85,12 @@ def test_the_last_turn_is_never_dropped(llm):
     )
     assert llm.create_chat_completion(fits, max_tokens=500, stop=list("abcde "), **DROP)["dropped_messages"] == 40
     with pytest.raises(ContextLengthError):
-        llm.create_chat_completion(too_long, **DROP)
+        llm.create_chat_completion(too_long[:-1], **DROP)
+
+
+def test_a_chat_of_users_alone_is_cut_too(llm):
+    messages = [user(f"Line {number}.") for number in range(200)]
+    assert 100 < llm.create_chat_completion(messages, max_tokens=1, **DROP)["dropped_messages"] < 199
 
 
 def test_no_call_is_parted_from_its_result(llm):

@@ -93,6 +93,11 @@ def test_the_batch_grows_for_a_handler_too():
     assert seeing(models.tiny_mrope(), n_batch=8).n_batch == 8
 
 
+def test_a_picture_that_is_scaled_for_a_small_context_leaves_room_for_the_text():
+    pair = models.tiny_variable_non_causal()
+    assert look(load(pair.model, mmproj_path=pair.mmproj, n_ctx=512), 400, 400)
+
+
 def test_a_handler_that_comes_later_scales_pictures_to_the_batch_and_says_so(caplog):
     pair = models.tiny_variable_non_causal()
     expected = look(seeing(pair, image_max_tokens=512, verbosity=2), 256, 192)

@@ -165,7 +165,8 @@ class MultimodalHandler(Handler):
             use_gpu=self.use_gpu,
             n_threads=llama_model.n_threads_batch,
             flash_attn_type=llama_model.context_params.flash_attn_type,
-            n_ubatch=llama_model.context_params.n_ubatch,
+            # A picture that filled the context would leave no room for the text.
+            n_ubatch=min(llama_model.context_params.n_ubatch, llama_model._backend.capacity * 3 // 4),
             image_min_tokens=self.image_min_tokens,
             image_max_tokens=self.image_max_tokens,
         )
