@@ -85,6 +85,9 @@ def constraints(schema: Any, complain: Callable[[str], None] = refuse) -> Schema
         if schema is not True and schema != []:  # PHP and Lua write an empty object as []
             complain(f"expected a schema, found {type(schema).__name__}")
         return {}
+    is_nullable = schema.get("nullable") is True  # OpenAPI 3.0
+    if is_nullable and ("type" not in schema or schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}):
+        return {"anyOf": [{**schema, "nullable": False}, {"type": "null"}]}
     found: Schema = {}
     for key, value in schema.items():
         if key in _OURS and isinstance(value, tuple):
@@ -108,6 +111,9 @@ def constraints(schema: Any, complain: Callable[[str], None] = refuse) -> Schema
     if "const" in found:
         constant = found.pop("const")
         found["enum"] = _common([constant], found.get("enum", [constant]))
+    for key, null in (("type", "null"), ("enum", None)) if is_nullable else ():
+        if found.get(key) and null not in found[key]:
+            found[key] = [*found[key], null]
     more_items = found.pop("additionalItems", None)
     if isinstance(found.get("items"), list):
         found["prefixItems"] = found.pop("items")
@@ -256,8 +262,9 @@ def property_schema(schema: Schema, name: str) -> Any:
 def sealed(schema: Schema) -> Schema:
     """With `unevaluatedProperties` and `unevaluatedItems` in older words, once no more parts can join the schema."""
     schema = dict(schema)
-    if (rest := schema.pop("unevaluatedItems", None)) is not None and "#contains" not in schema:
-        schema.setdefault("items", rest)
+    if (rest := schema.pop("unevaluatedItems", None)) is not None:
+        hits = [hit for hit, _, _ in schema.get("#contains", ())]  # what they match counts as evaluated
+        schema.setdefault("items", {"anyOf": [*hits, rest]} if hits and rest is not True else rest)
     if (rest := schema.pop("unevaluatedProperties", None)) is not None:
         return with_other_keys(schema, rest, ())
     return schema

@@ -14,6 +14,7 @@ from .validation import fits
 
 _SCALARS, _NESTED = ["string", "number", "boolean", "null"], ["object", "array"]
 _MOST_HITS = 8  # the highest minContains
+_EARLY_KEYS = 16  # about this many undeclared keys come before the last required one
 
 
 class Converter(Protocol):
@@ -78,15 +79,20 @@ def object_rule(converter: Converter, schema: Schema) -> str:
     ]
     firsts = [rules.add(" | ".join(members))] if members else []
     nexts = [f"{guard('more')} comma {first}" for first in firsts]
-    # A model that is free to invent keys may never hit on a required one, so it gets to only if the schema says so.
-    invited = converter.open_objects or fewest > needed or schema.keys() & {"additionalProperties", "#keys"}
-    step = guard("step", 0) if invited else f"{guard('done')} {guard('step', 0)}"
-    for counted, choices in ((step, others), (guard("take", len(required)), strangers)):
+    for counted, choices in ((guard("step", 0), others), (guard("take", len(required)), strangers)):
         for key, value in choices:
             firsts.append(f"{counted} {{begin}} {key} {{end}} colon {value}")
             nexts.append(f"{counted} {{begin}} comma {key} {{end}} colon {value}")
     opening = guard("open", len(values) + bool(strangers), needed, fewest, most, used=tuple(names) if others else ())
-    body = f"({either(firsts)} ({' | '.join(nexts)})*)?" if firsts else ""
+    rest = f"({' | '.join(nexts)})*"
+    # A model that is free to invent keys may never hit on a required one, so unless the schema invites it, that ends.
+    invited = converter.open_objects or fewest > needed or schema.keys() & {"additionalProperties", "#keys"}
+    if required and members and others and not (invited or strangers):
+        declared = nexts[0]
+        run = rules.add(f"{either(nexts[1:])} ({declared})*")
+        early = _EARLY_KEYS - 1
+        rest = f"({declared})* ({run}{{0,{early}}} | {run}{{{early}}} ({{done}} {run})+)"
+    body = f"({either(firsts)} {rest})?" if firsts else ""
     return rules.add(f'{opening} "{{" sp {body} {{done}} margin "}}" after', plain)
 
 

@@ -19,6 +19,7 @@ from .._limits import limits
 from . import containers, numbers
 from .algebra import KEYWORDS_BY_TYPE, OURS_BY_TYPE, Impossible, Invalid, Schema, TooCostly, sealed
 from .automata import MOST_STATES, TooLarge
+from .contradictions import contradictions
 from .negation import Inexpressible, disjoint, failures, overlaps
 from .patterns import Patterns
 from .reader import CHOICES, Reader
@@ -55,14 +56,28 @@ def convert(schema: Any, options: Options) -> str:
         raise GrammarError("Invalid JSON schema at #: expected a schema, found list")
     # At the top, an empty schema has always stood for any object.
     root = {"type": "object"} if document == {} and not options.open_objects else {"$ref": "#"}
-    grammar, loosened = _run(document, root, options)
+    references = References(document, by_draft=options.open_objects)
+    slips = _slips(references, options.lenient)
+    grammar, loosened = _run(references, root, options)
+    if options.lenient:
+        loosened.update(f"a broken part ({slip})" for slip in slips)
+    elif slips:
+        warnings.warn(f"The grammar leaves out what no value fits: {', '.join(slips[:20])}", stacklevel=2)
     if loosened:
         warnings.warn(f"The grammar does not enforce: {', '.join(sorted(loosened)[:20])}", stacklevel=2)
     return grammar
 
 
-def _run(document: Any, root: Any, options: Options) -> tuple[str, set[str]]:
-    references = References(document, by_draft=options.open_objects)
+def _slips(references: References, mend: bool) -> list[str]:
+    reader = Reader(references, lenient=True)
+    slips = []
+    with suppress(Invalid, RecursionError, OverflowError, ValueError):  # the conversion says what is wrong, and where
+        for place, reason in contradictions(references, reader, Converter(reader, Options(), {}).scalar, mend):
+            slips.append(f"{reason} at {place}")
+    return slips
+
+
+def _run(references: References, root: Any, options: Options) -> tuple[str, set[str]]:
     impossible: dict[str, str] = {}
     reader = Reader(references, options.lenient)
     while True:  # each pass counts against the limits
@@ -237,7 +252,11 @@ class Converter:
             return containers.object_rule(self, schema)
         if name == "array":
             return containers.array_rule(self, schema)
-        return self._string(schema) if name == "string" else self._number(schema)
+        return self.scalar(schema)
+
+    def scalar(self, schema: Schema) -> str:
+        """For a flat schema of one type, a string or a number."""
+        return self._string(schema) if schema["type"] == ["string"] else self._number(schema)
 
     def _negates(self) -> bool:
         return self._options.negates and self.reader.has_room()

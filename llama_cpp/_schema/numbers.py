@@ -80,8 +80,12 @@ def multiples(
             for code in (code for low, high in ranges for code in range(low, high + 1)):
                 if chr(code) in "-.":
                     after = carried, 0 if chr(code) == "." else None, is_right
-                elif decimals == places:  # nothing divides a number that is finer than the divisors
-                    after = 0, places, is_right if chr(code) == "0" else not wanted
+                elif decimals is not None and decimals >= places:
+                    # Nothing divides a number that is finer than the divisors. The zeros end, since uniqueItems
+                    # looks through them for a value that is new.
+                    if wanted and (chr(code) != "0" or not is_right or decimals >= PLACES):
+                        continue
+                    after = 0, decimals + bool(wanted), is_right or chr(code) != "0"
                 else:
                     value, said = carried + int(chr(code)), None if decimals is None else decimals + 1
                     after = value * 10 % modulus * (said != places), said, fits(value * 10 ** (places - (said or 0)))

@@ -1,6 +1,6 @@
 """Reads the regular expressions of ECMA-262, by code points as under its flag `u`.
 
-Schemas also come from Python and Rust, so their spellings are read where ECMA-262 gives them no other use.
+Schemas also come from Python, Rust and PCRE, so their spellings are read where ECMA-262 gives them no other use.
 """
 
 import functools
@@ -81,7 +81,12 @@ _WORD = Chars(_spans("09AZ__az"))
 _LINE_ENDS = _spans("\n\n\r\r\u2028\u2029")
 _SPACES = _spans("\t\r  \xa0\xa0\u1680\u1680\u2000\u200a\u2028\u2029\u202f\u202f\u205f\u205f\u3000\u3000\ufeff\ufeff")
 _CLASSES = {"d": _spans("09"), "w": _WORD.ranges, "s": _SPACES}
-_CONTROLS = dict(zip("bfnrtv0", "\b\f\n\r\t\v\0", strict=True))
+_POSIX = {
+    "alnum": "09AZaz", "alpha": "AZaz", "ascii": "\0\x7f", "blank": "\t\t  ", "cntrl": "\0\x1f\x7f\x7f", "digit": "09",
+    "graph": "!~", "lower": "az", "print": " ~", "punct": "!/:@[`{~", "space": "\t\r  ", "upper": "AZ",
+    "word": "09AZ__az", "xdigit": "09AFaf",
+}  # fmt: skip
+_CONTROLS = dict(zip("abefnrtv", "\a\b\x1b\f\n\r\t\v", strict=True))
 _ASSERTIONS: dict[str, Node] = {
     **dict.fromkeys(("^", r"\A"), START),
     **dict.fromkeys(("$", r"\Z", r"\z"), END),
@@ -99,14 +104,21 @@ _PROPERTIES = {
 _FEW, _TABLE_NODES = 64, 100  # characters that are looked up one by one; the cost of a pass over a Unicode table
 
 _ASSERTION = re.compile(r"[$^]|\\[AZzbB]")
-_QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d+)(,(\d*))?\})[?+]?", re.ASCII)
+_QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d+|(?=,\d))(,(\d*))?\})[?+]?", re.ASCII)
 _GROUP = re.compile(r"\((?:\?(?:(?P<look><?[=!])|P?<(?P<name>[\w$]+)>|(?P<flags>[a-z]*)(?:-(?P<off>[a-z]+))?:|>))?")
 _FLAGS = re.compile(r"\(\?([imsu]+)\)")
-_REFERENCE = re.compile(r"\\([1-9]\d*)|\\k<([\w$]+)>|\(\?P=(\w+)\)")
+_REFERENCE = re.compile(r"\\(?![1-3][0-7]{2})([1-9]\d*)|\\k<([\w$]+)>|\(\?P=(\w+)\)")
 _PROPERTY = re.compile(r"([pP])(?:\{(?:gc=|General_Category=)?([^}]*)\}|([CLMNPSZ]))")
 _CODE = re.compile(r"[ux]\{([\da-fA-F]{1,6})\}|u([\da-fA-F]{4})|x([\da-fA-F]{2})", re.ASCII)
 _PAIR = re.compile(r"u(d[89ab][\da-f]{2})\\u(d[c-f][\da-f]{2})", re.ASCII | re.IGNORECASE)
 _CONTROL = re.compile(r"c([A-Za-z])")
+_OCTAL = re.compile(r"[0-3][0-7]{2}|[0-7]{1,2}")
+_QUOTED = re.compile(r"\\Q(.*?)(?:\\E|\Z)|\\.", re.DOTALL)
+# Letters that mean nothing here, and one thing or another elsewhere: \h is a space in PCRE and a hex digit in Ruby.
+_FOREIGN = re.compile(r"\\(?:[gNo]\{[^{}]*\}|g<\w+>|g\d+|[ghijlmoqyCE-OQRTUVXY]|c(?![A-Za-z]))", re.ASCII)
+_NAMED_CLASS = re.compile(r"\[:(\^?)([a-z]+):\]")
+_SET_OPERATION = re.compile(r"(?:&&|--)\[(?:\\.|[^\[\]\\])*\](?=\]|&&|--)|\[([.=])[^\[\]]+\1\](?=[^\[]*\])")
+_LEADING_BRACKET = re.compile(r"\](?=(?:\\.|[^\[\]\\])*\])")  # as in []a], whose last bracket would else close nothing
 _RANGE = re.compile(r"-(?=[^\]])")
 
 
@@ -152,11 +164,16 @@ def parse(pattern: str, loosened: set[str], count: Callable[[int], None] = lambd
 
     `count` is told of work beyond the pattern's length.
     """
+    pattern = _QUOTED.sub(_unquoted, pattern)
     parser = _Parser(pattern, loosened, count)
     node = parser.choice()
     if parser.at < len(pattern):
         raise parser.error("unbalanced parenthesis")
     return node
+
+
+def _unquoted(match: re.Match[str]) -> str:
+    return match[0] if match[1] is None else "".join(f"\\u{{{ord(letter):x}}}" for letter in match[1])
 
 
 class _Parser:
@@ -215,6 +232,9 @@ class _Parser:
             self._loosen("a back-reference")
             group = self._groups.get(match[match.lastindex or 0])
             return group if isinstance(group, Chars) else ANYTHING
+        if match := self._match(_FOREIGN):
+            self._loosen(match[0][:40])
+            return ANYTHING
         if match := self._match(_GROUP):
             return self._group(match)
         if self._match(_QUANTIFIER):
@@ -225,12 +245,12 @@ class _Parser:
             return Chars(self._either_case(self._character()))
 
         guesses, negated = self._guesses, self._take("^")
-        members: list[tuple[int, int]] = []
+        members: list[tuple[int, int]] = [(93, 93)] if self._match(_LEADING_BRACKET) else []
         while not self._take("]"):
-            first = self._character()
+            first = self._member()
             if not self._match(_RANGE):
                 members += first
-            elif len(ends := {*first, *(last := self._character())}) > 2 or any(low < high for low, high in ends):
+            elif len(ends := {*first, *(last := self._member())}) > 2 or any(low < high for low, high in ends):
                 members += [*first, (45, 45), *last]  # as in [\w-.]
             elif first > last:
                 raise self.error("a range runs backwards")
@@ -273,6 +293,15 @@ class _Parser:
             others = [cases[code] for code in cases if starts[0] <= code <= ranges[bisect_right(starts, code) - 1][1]]
         return union((*ranges, *zip(others, others, strict=True)))
 
+    def _member(self) -> Ranges:
+        """Of a class."""
+        if (match := self._match(_NAMED_CLASS)) and match[2] in _POSIX:
+            return invert(_spans(_POSIX[match[2]])) if match[1] else _spans(_POSIX[match[2]])
+        if match := match or self._match(_FOREIGN) or self._match(_SET_OPERATION):
+            self._loosen(match[0][:40])
+            return ANY.ranges
+        return self._character()
+
     def _character(self) -> Ranges:
         escaped = self._take("\\")
         if self.at == len(self._text):
@@ -287,6 +316,8 @@ class _Parser:
             code = ord(bytes.fromhex(match[1] + match[2]).decode("utf-16-be"))
         elif escaped and (match := self._match(_CODE)):
             code = min(int(match[match.lastindex or 0], 16), LAST)
+        elif escaped and (match := self._match(_OCTAL)):
+            code = int(match[0], 8)
         elif escaped and (match := self._match(_CONTROL)):
             code = ord(match[1]) % 32
         else:

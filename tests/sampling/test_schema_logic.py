@@ -79,6 +79,7 @@ def compare(model, seed):
     for open_objects in (False, True):
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", "The grammar leaves out")  # which loosens nothing
             try:
                 grammar = gbnf(schema, open_objects=open_objects)
             except GrammarError:
@@ -131,7 +132,7 @@ def draw_pattern(choose, depth=0):
     return "|".join(sequence() for _ in range(choose.choice([1, 1, 2])))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:The grammar leaves out")
 def test_drawn_patterns_match_as_in_javascript(model):
     choose, count = random.Random(0), 60
     cases = [
