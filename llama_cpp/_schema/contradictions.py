@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 from .algebra import KEYWORDS_BY_TYPE, Impossible, Invalid, Schema
-from .portable import implied_type
 from .reader import Reader
 from .references import References
 from .validation import fits_beside_enum
@@ -78,7 +77,7 @@ def _faults(reader: Reader, flat: Schema, build: Callable[[Schema], object]) -> 
         if not any(fits_beside_enum(reader, value, flat) for value in values):
             yield "enum leaves no value to choose", ("enum", "const", "type")
         return
-    for name in flat.get("type") or implied_type(flat):
+    for name in flat.get("type") or [name for name, keys in KEYWORDS_BY_TYPE.items() if flat.keys() & keys][:1]:
         try:
             if name in ("array", "object"):
                 _check_counts(flat, name)

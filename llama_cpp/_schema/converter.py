@@ -57,7 +57,7 @@ def convert(schema: Any, options: Options) -> str:
     # At the top, an empty schema has always stood for any object.
     root = {"type": "object"} if document == {} and not options.open_objects else {"$ref": "#"}
     references = References(document, by_draft=options.open_objects)
-    slips = _slips(references, options.lenient)
+    slips = find_slips(references, options.lenient)
     grammar, loosened = _run(references, root, options)
     if options.lenient:
         loosened.update(f"a broken part ({slip})" for slip in slips)
@@ -68,7 +68,8 @@ def convert(schema: Any, options: Options) -> str:
     return grammar
 
 
-def _slips(references: References, mend: bool) -> list[str]:
+def find_slips(references: References, mend: bool) -> list[str]:
+    """The parts that contradict themselves. With `mend`, they are loosened in the document."""
     reader = Reader(references, lenient=True)
     slips = []
     with suppress(Invalid, RecursionError, OverflowError, ValueError):  # the conversion says what is wrong, and where

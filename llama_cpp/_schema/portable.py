@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from .algebra import KEYWORDS_BY_TYPE, OURS_BY_TYPE, TYPES, Schema, both
+from .converter import find_slips
 from .negation import possible_types
 from .reader import Reader
 from .references import References
@@ -13,10 +14,12 @@ _CHOICE_DEPTH = 6
 _ELEMENT_DEPTH, _REPEATS = 12, 3  # how far the stand-in for MiniMax M3 goes, and how often into one reference
 
 
-def reader_of(schema: Schema) -> tuple[Reader, Schema]:
-    """A reader that forgives, and the copy of the schema that it reads."""
-    document = copy.deepcopy(schema)
-    return Reader(References(document), lenient=True), document
+def reader_of(schema: Schema, mend: bool = True) -> tuple[Reader, Schema]:
+    """A reader that forgives, and the copy of the schema that it reads. With `mend`, that is as the grammar has it."""
+    references = References(document := copy.deepcopy(schema))
+    if mend:
+        find_slips(references, mend=True)
+    return Reader(references, lenient=True), document
 
 
 def implied_type(flat: Schema) -> list[str]:
@@ -88,7 +91,7 @@ def _shape(reader: Reader, schema: Any, inside: tuple[str, ...] | None, at_top: 
 
 def for_strict_templates(schema: Schema) -> Schema:
     """The schema with one `type` on every value, `items` on every array and so on, which some templates count on."""
-    reader, document = reader_of(schema)
+    reader, document = reader_of(schema, mend=False)
     return _strict(reader, document)
 
 

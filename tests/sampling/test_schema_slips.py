@@ -6,6 +6,8 @@ import pytest
 
 from llama_cpp._chat.request import arguments_gbnf
 from llama_cpp.llama_grammar import json_schema_to_gbnf as gbnf
+from tests.chat.support import load, say, written_call
+from tests.chat.test_template_schemas import tool
 from tests.sampling.tools import accepts, ramble
 
 TEXT, NULL = {"type": "string"}, {"type": "null"}
@@ -98,3 +100,11 @@ def test_unique_multiples(model, divisor):
 )
 def test_keywords_mean_what_their_authors_do(model, schema, good, bad):
     assert allowed(model, gbnf(json.dumps(schema)), *good, *bad) == [True] * len(good) + [False] * len(bad)
+
+
+@pytest.mark.parametrize("template", ["Qwen3.5-4B", "MiniMax-M3"])
+def test_a_loosened_argument_keeps_its_type_where_calls_are_not_json(template):
+    tools, meant = [tool({"type": "object", "properties": {"x": CONTRADICTIONS[1][0]}})], {"x": ["a"]}
+    with load(template=template, n_ctx=8192) as llm, pytest.warns(UserWarning, match="a broken part"):
+        reply = say(llm, written_call(llm, [tool({})], "f", meant), tools=tools, parallel_tool_calls=False)
+    assert json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]) == meant
