@@ -9,6 +9,7 @@ from .templates.fitting import fitted
 from .templates.formats import FORMATS, Layout, guess_chat_format_from_gguf_metadata
 from .templates.formatter import ChatFormatter, TemplateFormatter
 from .templates.quirks import accepted_history
+from .templates.repairs import results_in_call_order
 from .tools.generic import complete_turn, formatted, generic_turn, turn_from
 from .tools.template_syntax import template_syntax_turn, with_thoughts_apart
 from .turn import Turn
@@ -33,7 +34,7 @@ def plan_turn(render: ChatFormatter, model: Model, request: ChatRequest) -> Turn
             turn.release()
             return turn.prompt
 
-        messages = fitted(messages, prompt_of, only_if_refused=template._may_lose_text)
+        messages = fitted(results_in_call_order(messages), prompt_of, only_if_refused=template._may_lose_text)
         request = replace(request, messages=accepted(messages))
     return _plan(render, model, request)
 

@@ -15,6 +15,7 @@ from tests.media.samples import noise, part, user
 from tests.support import models
 
 MINISTRAL, NEMO = "mistralai-Ministral-3-14B-Reasoning-2512", "mistralai-Mistral-Nemo-Instruct-2407"
+QWEN = "Qwen-Qwen2.5-7B-Instruct"
 WITH_AND_WITHOUT = ({}, {"tools": [WEATHER]})
 
 
@@ -75,6 +76,17 @@ def test_results_follow_their_own_calls_where_calls_are_taken_apart(llm):
     *messages, first, second = history("uptt")[0]
     prompt = planned_prompt(under(llm, source("openai-gpt-oss-120b")), [*messages, second, first], tools=[WEATHER])
     assert sorted("1234", key=lambda number: prompt.index(f"Text{number}here")) == list("1324")
+
+
+@pytest.mark.parametrize("form", [{"template": QWEN}, {"template": "google-gemma-2-2b-it"}, {"chat_format": "chatml"}])
+def test_results_are_put_in_the_order_of_their_calls(form):
+    question, calls, first, second = history("uptt")[0]
+    apart = [{**calls, "tool_calls": [call]} for call in calls["tool_calls"]]
+    with load(**form) as llm:
+        for said in ([calls], apart):
+            for last in (first, {**first, "tool_call_id": None}):
+                prompt = planned_prompt(llm, [question, *said, second, last], tools=[WEATHER])
+                assert prompt.index("Text3here") < prompt.index("Text4here")
 
 
 def test_a_fitted_history_may_end_in_a_prefill_or_a_named_call(llm):

@@ -118,6 +118,29 @@ def _rounds(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
     return rounds
 
 
+def results_in_call_order(messages: list[Message]) -> list[Message]:
+    """Most templates print no ids, so only its place tells the model which call a result answers."""
+    rounds: list[tuple[list[str], list[int]]] = [([], [])]  # the calls' ids, and where their results stand
+    for index, message in enumerate(messages):
+        if _is_result(message):
+            rounds[-1][1].append(index)
+        elif calls := calls_of(message):
+            if rounds[-1][1] or not (index and _has_calls(messages[index - 1])):
+                rounds.append(([], []))
+            rounds[-1][0].extend(call["id"] for call in calls)
+    found = list(messages)
+    for ids, indices in rounds:
+        places = {id_: place for place, id_ in enumerate(ids) if id_}
+        if len(places) < len(ids):
+            continue  # such ids tell nothing
+        answered = [places.get(str(messages[index].get("tool_call_id"))) for index in indices]
+        free = iter(sorted({*places.values()}.difference(answered)))
+        order = [next(free, len(ids)) if place is None else place for place in answered]
+        for index, (_, source) in zip(indices, sorted(zip(order, indices, strict=True)), strict=True):
+            found[index] = messages[source]
+    return found
+
+
 def one_call_at_a_time(messages: list[Message]) -> list[Message]:
     found = []
     for message, results in _rounds(messages):
@@ -183,7 +206,7 @@ def calls_as_text(messages: list[Message]) -> list[Message]:
     """The history with only the roles and fields that every format knows."""
     found: list[Message] = []
     results: list[Message] = []
-    for message in messages:
+    for message in results_in_call_order(messages):
         if _is_result(message):
             results.append(_result_as_text(message))
             continue
