@@ -184,7 +184,7 @@ class _Tags(_Arguments):
         values = []
         if others := [name for name in types if name != "string"]:
             values.append(self.optional(part if others == types else both(part, {"type": others}), step))
-        if "string" not in types and reads_as_text(types) and not self._notation.says_type:
+        if others and reads_as_text(types) and not self._notation.says_type:
             # Some templates print these as Python does, and their models have learnt that.
             values += (literal(repr(value)) for value in (True, False, None) if fits(self.reader, value, part))
         if any(values):

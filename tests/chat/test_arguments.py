@@ -103,6 +103,31 @@ def test_keys_that_the_schema_leaves_open(llm):
     assert twice.count('"key"') == 1
 
 
+@pytest.mark.parametrize("template", [QWEN, "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", GLM])
+def test_null_and_booleans_beside_text(llm, template):
+    text, date = {"type": ["string", "null"]}, {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]}
+    schema = properties(a=text, b=date, c={}, d={"type": ["string", "boolean"]}, e={"type": "string"}, f=text, g=text)
+    arguments = {"a": None, "b": None, "c": False, "d": True, "e": "None", "f": "None left", "g": "None"}
+    assert said(llm, schema, arguments, both_ways=True) == {**arguments, "g": "None" if template == GLM else None}
+
+
+@pytest.mark.parametrize("template", [QWEN])
+def test_text_that_only_python_reads_as_json_stays_text(llm):
+    arguments = {"a": "[NaN]", "b": "-Infinity", "c": "1e999"}
+    assert said(llm, properties(a={}, b={}, c={}), arguments) == arguments
+
+
+@pytest.mark.parametrize("template", [QWEN, GLM])
+def test_the_branch_of_the_whole_call_gives_text_its_type(llm):
+    text, number = {"type": "string"}, {"type": "integer"}
+    branches = (
+        properties("kvw", k={"const": "a"}, v=text, w=number),
+        properties("kvw", k={"const": "b"}, v=number, w=text),
+    )
+    for arguments in ({"k": "a", "v": "12", "w": 3}, {"v": 12, "w": "3", "k": "b"}):
+        assert said(llm, {"oneOf": list(branches)}, arguments, both_ways=True) == arguments
+
+
 @pytest.mark.parametrize("template", [QWEN, GLM, "Kimi-K3"])
 def test_text_gets_the_type_that_the_schema_leaves_for_it(llm):
     either = {"anyOf": [{"enum": ["1", "x"]}, {"type": "integer", "minimum": 5}, {"type": "array"}, {"type": "null"}]}

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
+from ..._errors import ChatTemplateError
 from ..messages import Message, calls_of, text_of, to_json, with_text
-from .jinja import BYTE_ORDER_MARK, needs_tool_list, strftime_now
+from .jinja import BYTE_ORDER_MARK, needs_tool_list, render, strftime_now
 
 _THOUGHTS = "<|channel|>analysis<|message|>"
 _CHANNELS = re.compile(
@@ -32,6 +35,22 @@ def needed_variables(source: str, tools: Any, functions: Any) -> dict[str, Any]:
         listing = functions if isinstance(functions, str) else to_json(functions or tools or [], "tools")
         return {"functions": listing, "datetime": strftime_now("%b %d %Y")}
     return {"tools": []} if tools is None and needs_tool_list(source) else {}
+
+
+@lru_cache(maxsize=16)
+def python_words(source: str) -> frozenset[str]:
+    """Those of None, True and False that the template prints for an argument, as its model has learnt to."""
+
+    def prompt(arguments: dict[str, Any]) -> str:
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": arguments}}
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        variables = {"bos_token": "", "eos_token": "", "strftime_now": strftime_now}
+        return render(source, messages=messages, **variables, **needed_variables(source, None, None))
+
+    with suppress(ChatTemplateError):
+        plain, shown = prompt({"a": "a"}), prompt({"a": None, "b": True, "c": False})
+        return frozenset(word for word in ("None", "True", "False") if shown.count(word) > plain.count(word))
+    return frozenset()
 
 
 def accepted_history(source: str, messages: list[Message]) -> list[Message]:

@@ -15,7 +15,7 @@ from ..messages import Message, as_json, is_text, parts_of, text_of, without_tho
 from ..request import ChatRequest
 from ..templates.formatter import TemplateFormatter
 from ..templates.jinja import prints_thought_parts
-from ..templates.quirks import repaired_source
+from ..templates.quirks import python_words, repaired_source
 from ..turn import Turn, tokens_among
 from . import gbnf, template_grammar
 from .argument_types import ArgumentTypes
@@ -125,13 +125,13 @@ def _plan(
         if not request.watches_reasoning or turn.options.get("grammar") or request.completion.get("grammar"):
             return turn
 
-    grammar, parse = applied.grammar, _parser(applied, thinking, request)
+    grammar, parse = applied.grammar, _parser(applied, thinking, request, formatter.template)
     if calls_or_json:
         answer = apply("none", schema)
         grammar = (
             "root ::= calls | answer\n" + gbnf.embedded(grammar, "calls") + gbnf.embedded(answer.grammar, "answer")
         )
-        parse = _calls_or_answer(parse, _parser(answer, thinking, request))
+        parse = _calls_or_answer(parse, _parser(answer, thinking, request, formatter.template))
     if grammar:
         turn.options["grammar"] = Grammar(grammar, "root", tuple(applied.triggers), prefill=applied.generation_prompt)
     if thinking:
@@ -205,12 +205,14 @@ def _thinking(applied: Applied) -> Thinking | None:
     return Thinking(start, (end,), applied.generation_prompt.rfind(start) > applied.generation_prompt.rfind(end))
 
 
-def _parser(applied: Applied, thinking: Thinking | None, request: ChatRequest) -> Parser:
+def _parser(applied: Applied, thinking: Thinking | None, request: ChatRequest, source: str) -> Parser:
     split = request.split_reasoning
     before = (applied.parse("", (), False) if request.prefill else None) or {"content": "", "reasoning": ""}
+    in_bare_text = request.callable if applied.syntax in ("tags", "xml") else ()
     types = ArgumentTypes(
-        request.callable if applied.syntax in ("tags", "xml") else (),
+        in_bare_text,
         only_never_text=template_grammar.notation_of(applied).says_type,
+        python_words=python_words(source) if in_bare_text else (),
     )
 
     def parse(text: str, tokens: Sequence[int], final: bool) -> ParsedReply:
