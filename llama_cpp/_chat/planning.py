@@ -6,6 +6,7 @@ from .._native.model import Model
 from .messages import Message, calls_of
 from .request import ChatRequest
 from .templates.fitting import fitted
+from .templates.foreign import warn_of_unprinted, with_known_roles, with_tool_messages
 from .templates.formats import FORMATS, Layout, guess_chat_format_from_gguf_metadata
 from .templates.formatter import ChatFormatter, TemplateFormatter
 from .templates.quirks import accepted_history
@@ -21,9 +22,7 @@ def plan_turn(render: ChatFormatter, model: Model, request: ChatRequest) -> Turn
     def accepted(messages: list[Message]) -> list[Message]:
         return accepted_history(render.template, messages) if isinstance(render, TemplateFormatter) else messages
 
-    request = replace(request, messages=accepted(request.messages))
     if template := _template_of(model, render, request):
-        messages = with_thoughts_apart(model, template, request) if _uses_tools(request) else request.messages
         # The tools' schemas have no part in which histories a template takes.
         plain = [{"name": function["name"], **_PLAIN_TOOL} for function in (request.callable or request.functions)[:1]]
 
@@ -34,9 +33,15 @@ def plan_turn(render: ChatFormatter, model: Model, request: ChatRequest) -> Turn
             turn.release()
             return turn.prompt
 
-        messages = fitted(results_in_call_order(messages), prompt_of, only_if_refused=template._may_lose_text)
+        messages = request.messages
+        if not template._may_lose_text:
+            messages = with_known_roles(with_tool_messages(template.template, messages), prompt_of)
         request = replace(request, messages=accepted(messages))
-    return _plan(render, model, request)
+        messages = with_thoughts_apart(model, template, request) if _uses_tools(request) else request.messages
+        messages = fitted(results_in_call_order(messages), prompt_of, only_if_refused=template._may_lose_text)
+        warn_of_unprinted(template.template, messages, prompt_of)
+        request = replace(request, messages=messages)
+    return _plan(render, model, replace(request, messages=accepted(request.messages)))
 
 
 def _uses_tools(request: ChatRequest) -> bool:

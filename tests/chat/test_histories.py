@@ -111,6 +111,31 @@ def test_thinking_parts(llm, thought):
         assert "model\nSo.<end_of_turn>" in prompt
 
 
+@pytest.mark.parametrize("template", [QWEN, "Qwen3.5-4B", NEMO])
+def test_the_roles_and_tool_parts_of_other_providers(llm, template):
+    usual = history("suauwtu")[0]
+    roles = ("System", "human", "model", "USER")
+    other = [{**message, "role": role} for message, role in zip(usual[:4], roles, strict=True)]
+    call = {"type": "tool_use", "id": "call_0", "name": "get_weather", "input": {"city": "Text5here"}}
+    result = {"type": "tool_result", "tool_use_id": "call_0", "content": "Text6here"}
+    other += [{"role": "assistant", "content": ["Text4here", call]}, {"role": "user", "content": [result, "Text7here"]}]
+    under(llm, source(template))
+    for options in WITH_AND_WITHOUT:
+        assert planned_prompt(llm, other, **options) == planned_prompt(llm, usual, **options)
+
+
+def test_an_unknown_role_is_printed_or_brings_a_warning(llm, caplog):
+    messages = [{"role": "human", "content": "One"}, {"role": "critic", "content": "Two"}, *QUESTION]
+    with caplog.at_level("WARNING", "llama-cpp-python"):
+        prompt = planned_prompt(under(llm, source("meta-llama-Llama-3.1-8B-Instruct")), messages)
+        assert "human<|end_header_id|>\n\nOne" in prompt
+        assert "leaves out" not in caplog.text
+        assert "Two" not in planned_prompt(under(llm, source(QWEN)), messages)
+        assert "with the role ['critic']" in caplog.text
+        planned_prompt(under(llm, source("google-gemma-4-31B-it")), user({"type": "document"}))
+        assert "of the type ['document']" in caplog.text
+
+
 def test_the_parts_of_other_providers(llm):
     parts = [{"type": "reasoning", "text": "Hm."}, {"type": "redacted_thinking", "data": "x"}]
     messages = [

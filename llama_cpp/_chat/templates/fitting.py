@@ -39,7 +39,7 @@ _REPAIRS: Sequence[tuple[Repair, str]] = (
 )
 # A mark does not count where the template printed the very list of parts that holds it.
 _MARK = re.compile(r"""(?<!text['"]: ['"])7f3a9c(\d+)c9a3f7""")
-_KNOWN_ROLES = {*_ROLES.values(), "assistant", "function", "ipython"}
+KNOWN_ROLES = {*_ROLES.values(), "assistant", "function", "ipython"}
 
 
 def fitted(messages: list[Message], render: Render, *, only_if_refused: bool) -> list[Message]:
@@ -65,6 +65,20 @@ def fitted(messages: list[Message], render: Render, *, only_if_refused: bool) ->
         if missing is not None and (fewest is None or missing < fewest):
             best, fewest = attempt, missing
     return best
+
+
+def unprinted_roles(messages: list[Message], render: Render, *, if_refused: bool = True) -> set[str]:
+    """The unknown roles whose messages the prompt would lack. `if_refused` counts all if there is no prompt."""
+    roles = dict.fromkeys(message["role"] for message in messages if message["role"] not in KNOWN_ROLES)
+    if not roles:
+        return set()
+    numbers = {role: str(number) for number, role in enumerate(roles)}
+    marked = [{**m, "content": f"7f3a9c{numbers[m['role']]}c9a3f7"} if m["role"] in roles else m for m in messages]
+    try:
+        shown = set(_MARK.findall(render(_digest(marked), False)))
+    except ChatTemplateError:
+        return set(roles) if if_refused else set()
+    return {role for role in roles if numbers[role] not in shown}
 
 
 def _missing(messages: list[Message], render: Render, is_sample: bool) -> int | None:
@@ -98,7 +112,7 @@ def _shape(message: Message) -> object:
 
 def _marked(message: Message, marks: Iterator[str]) -> Message:
     marked = dict(message)
-    if message["role"] not in _KNOWN_ROLES:
+    if message["role"] not in KNOWN_ROLES:
         return marked
     if parts := parts_of(message):
         marked["content"] = [{**part, "text": next(marks)} if part.get("text") else part for part in parts]
