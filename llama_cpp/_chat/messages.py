@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 from .._errors import ArgumentTypeError, InvalidArgumentError
@@ -212,3 +213,17 @@ def calls_of(message: Message) -> list[dict[str, Any]]:
         text = arguments if isinstance(arguments, str) else to_json(arguments, "arguments")
         calls.append({"id": str(call.get("id") or ""), "name": name, "arguments": text})
     return calls
+
+
+def arguments_as_object(text: str) -> str:
+    """For formats that print a call's arguments by name. What is no JSON object becomes the text of one argument."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return text
+        if value in (None, [], ""):
+            return "{}"
+    return as_one_argument(text) if text.strip() else "{}"
+
+
+def as_one_argument(text: str) -> str:
+    return to_json({"arguments": text.encode(errors="backslashreplace").decode()}, "arguments")

@@ -217,6 +217,8 @@ class _Xml(_Tags):
         return [f'sp {opening} \1 ">" {value} {closing} \1 ">"' for value in values if value]
 
     def _others(self, schema: Schema, at_top: bool) -> Iterator[tuple[str, str]]:
+        if any(types_in(self.reader, part) for _, part in containers.other_keys(self.reader, schema, True)):
+            self.reader.loosened.add("undeclared keys, which this model's calls cannot have")
         return iter(())
 
     def _object(self, schema: Schema) -> str:

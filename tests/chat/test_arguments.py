@@ -316,6 +316,24 @@ def test_a_required_call_follows_a_prefill_in_a_named_format():
         assert calls(say_both_ways(llm, script, prefilled("Let me see."), **REQUIRED)) == [ZURICH]
 
 
+@pytest.mark.parametrize("template", [QWEN, "Qwen-Qwen2.5-7B-Instruct", "LFM2.5-Instruct"])
+def test_broken_arguments_in_the_history_are_shown(llm):
+    question, call, result = history("uct")[0]
+    for arguments in ('{"city": "Oslo', "{'city': 'Oslo'}", '["Oslo"]', '{"Oslo": NaN}', " ", "null"):
+        call["tool_calls"][0]["function"]["arguments"] = arguments
+        assert ("Oslo" in planned_prompt(llm, [question, call, result], tools=[WEATHER])) == ("Oslo" in arguments)
+
+
+@pytest.mark.parametrize("template", [M3])
+def test_minimax_warns_that_it_cannot_have_undeclared_arguments(llm):
+    for schema in ({"type": "object", "additionalProperties": True}, holding({}, patternProperties={"^x": {}})):
+        with pytest.warns(UserWarning, match="undeclared keys"):
+            planned_prompt(llm, QUESTION, tools=[tool(schema)])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        planned_prompt(llm, QUESTION, tools=[WEATHER, tool({})])
+
+
 @pytest.mark.parametrize("template", [FUNCTIONARY])
 def test_functionary_tells_words_from_calls(llm):
     options = {"tools": [*TOOLS, tool({}, "allot")]}

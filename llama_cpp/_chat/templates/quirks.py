@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..._errors import ChatTemplateError
-from ..messages import Message, calls_of, text_of, to_json, with_text
+from ..messages import Message, arguments_as_object, calls_of, text_of, to_json, with_text
 from .jinja import BYTE_ORDER_MARK, needs_tool_list, render, strftime_now
 
 _THOUGHTS = "<|channel|>analysis<|message|>"
@@ -69,12 +69,8 @@ def _with_calls_in_content(message: Message) -> Message:
     """The first templates of LFM2 expect a reply as the model wrote it."""
 
     def written(call: dict[str, str]) -> str:
-        try:
-            pairs = [
-                f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in json.loads(call["arguments"]).items()
-            ]
-        except (ValueError, AttributeError, RecursionError):
-            pairs = []
+        arguments = json.loads(arguments_as_object(call["arguments"]))
+        pairs = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items()]
         return f"{call['name']}({', '.join(pairs)})"
 
     if not (calls := calls_of(message)):

@@ -9,7 +9,19 @@ from ..._errors import GrammarError, InvalidArgumentError
 from ..._native.chat import PLACEHOLDERS
 from ..._schema.algebra import Invalid
 from ..._schema.portable import for_strict_templates, stand_in
-from ..messages import MEDIA_MARKER, Message, calls_of, is_text, parts_of, text_of, to_json, utf8, without_thought_parts
+from ..messages import (
+    MEDIA_MARKER,
+    Message,
+    arguments_as_object,
+    as_one_argument,
+    calls_of,
+    is_text,
+    parts_of,
+    text_of,
+    to_json,
+    utf8,
+    without_thought_parts,
+)
 from ..request import ChatRequest, Schema, parameters_of
 from ..templates.formatter import TemplateFormatter
 from ..templates.jinja import thinks_by_default
@@ -152,9 +164,10 @@ def _placeholder(message: Message, part: dict[str, Any]) -> str:
 
 def _arguments(call: dict[str, Any], real_texts: dict[str, str]) -> str:
     """llama.cpp refuses a history with broken arguments, such as those of a reply that was cut short."""
+    text = arguments_as_object(call["arguments"])
     try:
-        value = json.loads(call["arguments"])
-        usable = isinstance(value, dict) and not _too_deep(value) and utf8(to_json(value, "arguments"))
+        value = json.loads(text)
+        usable = not _too_deep(value) and utf8(to_json(value, "arguments"))
     except (ValueError, RecursionError):
         usable = False
 
@@ -169,4 +182,4 @@ def _arguments(call: dict[str, Any], real_texts: dict[str, str]) -> str:
         real_texts[number] = digits
         return number
 
-    return _STRING_OR_NUMBER.sub(exact, call["arguments"]) if usable else "{}"
+    return _STRING_OR_NUMBER.sub(exact, text) if usable else as_one_argument(text)
