@@ -302,6 +302,17 @@ def test_a_required_call_follows_a_prefill(name, tmp_path):
         assert (calls(choice), choice["message"]["content"]) == ([ZURICH], None)
 
 
+@pytest.mark.parametrize(
+    "template",
+    [FUNCTIONARY, "muse-spark", *(f"CohereForAI-c4ai-command-{name}-tool_use" for name in ("r-plus", "r7b-12-2024"))],
+)
+def test_a_required_call_opens_the_next_message_if_it_must(llm):
+    options = {**REQUIRED, "tools": [tool(holding({"const": 1}))], "logit_bias": {llm.token_eos(): 100}}
+    assert "Let me see." in planned_prompt(llm, prefilled("Let me see."), **options)
+    script = written_call(llm, [tool({})], "f", {"a": 1})
+    assert calls(say(llm, script, prefilled("Let me see."), **options)["choices"][0]) == [("f", {"a": 1})]
+
+
 @pytest.mark.parametrize("template", ["Qwen-Qwen2.5-7B-Instruct", GENERIC])
 def test_a_prefill_may_begin_the_call_and_words_cannot_go_on_for_ever(llm):
     begun, mark, rest = HERMES.partition("Zü")

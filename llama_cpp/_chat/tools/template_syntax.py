@@ -26,6 +26,8 @@ from .template_inputs import template_inputs
 from .thinking import Thinking
 
 _FUNCTIONARY = Dialect(">>>", "\n", separator=" ", opener=">>>all\n", switch=">>>")
+# Headers that have named a message's recipient, so that it cannot be a call.
+_TO_THE_USER = (_FUNCTIONARY.opener, "to=user<|message|>")
 
 
 def with_thoughts_apart(model: Model, formatter: TemplateFormatter, request: ChatRequest) -> list[Message]:
@@ -104,11 +106,17 @@ def _plan(
             applied = replace(applied, grammar=template_grammar.for_calls(applied, request.callable))
     else:
         applied = apply("none", schema if thinks_before_json else None)
-    if request.prefill and request.choice == "required" and not _begins(model, applied):
-        # This family's grammar for a required call has no place for words.
-        cue = applied.generation_prompt.removesuffix(text_of(request.messages[-1]))
-        applied = replace(applied, generation_prompt=cue, parser=apply("auto").parser)
-        if not _begins(model, applied):  # nor has its message, so the call goes into one of its own
+    if request.prefill and request.choice == "required":
+        words = text_of(request.messages[-1])
+        cue = applied.generation_prompt.removesuffix(words)
+        has_room = not cue.endswith(_TO_THE_USER)
+        if has_room and not _begins(model, applied):
+            # This family's grammar for a required call has no place for words, but its parser may read them.
+            applied = replace(applied, generation_prompt=cue, parser=apply("auto").parser)
+            has_room = _begins(model, applied) and (
+                not words.strip() or any((applied.parse("", (), False) or {}).values())
+            )
+        if not has_room:  # the call goes into a message of its own
             return _plan(model, template, formatter, replace(request, prefill=False), uses_tools, parsers)
     thinking = _thinking(applied)
     if not uses_tools and not thinking:
