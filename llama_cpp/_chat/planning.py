@@ -36,9 +36,9 @@ def plan_turn(render: ChatFormatter, model: Model, request: ChatRequest) -> Turn
         messages = request.messages
         if not template._may_lose_text:
             messages = with_known_roles(with_tool_messages(template.template, messages), prompt_of)
-        request = replace(request, messages=accepted(messages))
+        request = replace(request, messages=accepted(results_in_call_order(messages)))
         messages = with_thoughts_apart(model, template, request) if _uses_tools(request) else request.messages
-        messages = fitted(results_in_call_order(messages), prompt_of, only_if_refused=template._may_lose_text)
+        messages = fitted(messages, prompt_of, only_if_refused=template._may_lose_text)
         warn_of_unprinted(template.template, messages, prompt_of)
         request = replace(request, messages=messages)
     return _plan(render, model, replace(request, messages=accepted(request.messages)))

@@ -78,7 +78,10 @@ def test_results_follow_their_own_calls_where_calls_are_taken_apart(llm):
     assert sorted("1234", key=lambda number: prompt.index(f"Text{number}here")) == list("1324")
 
 
-@pytest.mark.parametrize("form", [{"template": QWEN}, {"template": "google-gemma-2-2b-it"}, {"chat_format": "chatml"}])
+@pytest.mark.parametrize(
+    "form",
+    [*({"template": name} for name in (QWEN, "google-gemma-2-2b-it", "LFM2.5-Instruct")), {"chat_format": "chatml"}],
+)
 def test_results_are_put_in_the_order_of_their_calls(form):
     question, calls, first, second = history("uptt")[0]
     apart = [{**calls, "tool_calls": [call]} for call in calls["tool_calls"]]
