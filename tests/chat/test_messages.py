@@ -196,10 +196,10 @@ def test_nothing_in_a_request_aborts_the_chat_code_or_makes_it_print():
     result = run_python(code)
     assert result.stderr == ""
     assert result.stdout.splitlines() == [
-        "ChatTemplateError ChatTemplateError answered answered Fine.",
-        "ChatTemplateError answered answered answered Fine.",
-        "answered answered answered answered Fine.",
-        "answered answered answered answered Fine.",
+        "ChatTemplateError ChatTemplateError ContextLengthError answered Fine.",
+        "ChatTemplateError answered ContextLengthError answered Fine.",
+        "answered answered ContextLengthError answered Fine.",
+        "answered answered ContextLengthError answered Fine.",
     ]
 
 
