@@ -26,8 +26,8 @@ def check_may_fit(backend: Backend, n_characters: int) -> None:
     """Tokenizing takes some 30 bytes of memory a character."""
     if n_characters > backend.capacity * limits.prompt_characters_per_cell:
         advice = "Shorten the prompt, or raise n_ctx or limits.prompt_characters_per_cell."
-        error = too_long(f"a text of {n_characters} characters", backend.capacity, advice)
-        raise error._with(n_tokens=math.ceil(n_characters / limits.prompt_characters_per_cell))
+        least = math.ceil(n_characters / limits.prompt_characters_per_cell)
+        raise too_long(f"a text of {n_characters} characters", backend.capacity, advice)._with(n_tokens=least)
 
 
 def completion_prompt(backend: Backend, tokenizer: Tokenizer, given: Any, options: CompletionOptions) -> Prompt:

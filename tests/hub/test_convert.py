@@ -48,7 +48,9 @@ def minilm_files():
 
 
 def leftovers(folder):
-    return [path for pattern in ("*.gguf", ".draft-*") for path in folder.rglob(pattern)]
+    # Unlike rglob, os.walk passes over a folder that vanishes under it.
+    paths = [Path(root, name) for root, folders, files in os.walk(folder) for name in (*folders, *files)]
+    return [path for path in paths if path.suffix == ".gguf" or path.name.startswith(".draft-")]
 
 
 def wait_for(condition):
