@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from llama_cpp._library import library_folder
 from tests.support.process import ROOT, STOCK_KERNELS, run_function
@@ -43,8 +44,10 @@ def compiled(variant):
     ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:8]
     folder = ROOT / "build" / "kernel-variants" / f"{variant}-{digest}"
-    if not (library := folder / "kernels.so").exists():
-        folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if (library := folder / "kernels.so").exists():
+            return library
         compiler = os.environ.get("CXX", "c++")
         flags = ["-std=c++17", "-O3", "-fPIC", *(f"-m{feature}" for feature in FEATURES[variant])]
         flags += [f"-I{ggml / part}" for part in ("include", "src", "src/ggml-cpu")]
