@@ -4,6 +4,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 from PIL import Image
@@ -95,9 +96,12 @@ def bytes_kept_each(run, count=200):
     tracemalloc.start()
     try:
         run(50)
-        before = tracemalloc.get_traced_memory()[0]
-        run(count)
-        return (tracemalloc.get_traced_memory()[0] - before) / count
+        # A leak shows in every round, and one of the interpreter's tables growing in one.
+        marks = [tracemalloc.get_traced_memory()[0]]
+        for _ in range(3):
+            run(count)
+            marks.append(tracemalloc.get_traced_memory()[0])
+        return min(after - before for before, after in pairwise(marks)) / count
     finally:
         tracemalloc.stop()
 

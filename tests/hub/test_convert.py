@@ -44,6 +44,7 @@ NEEDS_CODE = {
 
 @pytest.fixture(scope="module")
 def minilm_files():
+    models.minilm()  # now, before the stand-in takes the Hub's place
     return models.checkpoint(models.MINILM)
 
 
