@@ -4,8 +4,6 @@ import ast
 import graphlib
 from importlib.util import resolve_name
 
-import pytest
-
 from tests.support.process import ROOT, run_python
 
 ADAPTERS = {"_internals", "_utils", "_logger", "_ggml", "_ctypes_extensions"}
@@ -104,6 +102,7 @@ def test_every_parameter_of_llama_is_passed_on():
     assert crossed == {("temperature", "temp")}
 
 
-@pytest.mark.parametrize("module", ["jinja2", "PIL.Image", "asyncio", "urllib.error", "huggingface_hub", "tqdm"])
-def test_heavy_imports_wait_for_first_use(module):
-    assert run_python("import sys, llama_cpp; print(sys.argv[1] in sys.modules)", module).stdout.strip() == "False"
+def test_heavy_imports_wait_for_first_use():
+    imported = set(run_python("import sys, llama_cpp; print(*sys.modules)").stdout.split())
+    heavy = {"jinja2", "PIL.Image", "asyncio", "urllib.error", "huggingface_hub", "tqdm", "llama_cpp._schema"}
+    assert imported & {*heavy, "llama_cpp.llama"} == {"llama_cpp.llama"}

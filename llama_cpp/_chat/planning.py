@@ -12,7 +12,6 @@ from .templates.formatter import ChatFormatter, TemplateFormatter
 from .templates.quirks import accepted_history
 from .templates.repairs import results_in_call_order
 from .tools.generic import complete_turn, formatted, generic_turn, turn_from
-from .tools.template_syntax import template_syntax_turn, with_thoughts_apart
 from .turn import Turn
 
 _PLAIN_TOOL = {"description": "a", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
@@ -37,8 +36,11 @@ def plan_turn(render: ChatFormatter, model: Model, request: ChatRequest) -> Turn
         if not template._may_lose_text:
             messages = with_known_roles(with_tool_messages(template.template, messages), prompt_of)
         request = replace(request, messages=accepted(results_in_call_order(messages)))
-        messages = with_thoughts_apart(model, template, request) if _uses_tools(request) else request.messages
-        messages = fitted(messages, prompt_of, only_if_refused=template._may_lose_text)
+        if _uses_tools(request):
+            from .tools.template_syntax import with_thoughts_apart  # it brings `_schema`, which is slow to import
+
+            request = replace(request, messages=with_thoughts_apart(model, template, request))
+        messages = fitted(request.messages, prompt_of, only_if_refused=template._may_lose_text)
         warn_of_unprinted(template.template, messages, prompt_of)
         request = replace(request, messages=messages)
     return _plan(render, model, replace(request, messages=accepted(request.messages)))
@@ -51,6 +53,8 @@ def _uses_tools(request: ChatRequest) -> bool:
 def _plan(render: ChatFormatter, model: Model, request: ChatRequest) -> Turn:
     uses_tools = _uses_tools(request)
     if uses_tools or request.watches_reasoning:
+        from .tools.template_syntax import template_syntax_turn
+
         template = _template_of(model, render, request)
         if template and (turn := template_syntax_turn(model, template, request, uses_tools)):
             return turn
