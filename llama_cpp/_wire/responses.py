@@ -47,7 +47,7 @@ def chat_keywords(request: Json, earlier: Iterable[Json], items: Iterable[Json])
         tools.append(chat_tool(tool, "parameters", where))
     choice = request["tool_choice"]
     if isinstance(choice, dict):
-        choice, tools = _chosen(choice, tools)
+        choice = _chosen(choice, tools)
 
     effort = request["reasoning"].get("effort")
     if effort is not None:
@@ -100,17 +100,19 @@ def _content(given: Any, where: str) -> Content:
     return content
 
 
-def _chosen(choice: Json, tools: list[Json]) -> tuple[Any, list[Json]]:
+def _chosen(choice: Json, tools: list[Json]) -> Json:
     if choice.get("type") == "function":
-        return named_tool(choice), tools
+        return named_tool(choice)
     if choice.get("type") != "allowed_tools":
         raise unsupported(choice, "tool_choice", "function and allowed_tools")
-    names = {require_text(tool, "name", where) for tool, where in objects(choice.get("tools"), "tool_choice.tools")}
-    if unknown := names - {tool["function"]["name"] for tool in tools}:
-        raise InvalidArgumentError(f"tool_choice allows {min(unknown)!r}, which is not in tools.")
-    if choice.get("mode") not in ("auto", "required"):
-        raise InvalidArgumentError('The mode of tool_choice must be "auto" or "required".')
-    return choice["mode"], [tool for tool in tools if tool["function"]["name"] in names]
+    known, allowed = {tool["function"]["name"] for tool in tools}, []
+    for tool, where in objects(choice.get("tools"), "tool_choice.tools"):
+        if tool.get("type", "function") != "function":
+            raise unsupported(tool, where, "function tools")
+        if (name := require_text(tool, "name", where)) not in known:
+            raise InvalidArgumentError(f"tool_choice allows {name!r}, which is not in tools.")
+        allowed.append(named_tool(tool))
+    return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode"), "tools": allowed}}
 
 
 def _response_format(text: Json) -> Json | None:

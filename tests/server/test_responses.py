@@ -207,6 +207,14 @@ def test_text_format_and_tool_choice(server):
             assert gist(stream(server, **body)[-1].response) == gist(response)
 
 
+def test_allowed_tools_leave_the_prompt_and_its_cache(server):
+    body = {"input": "a", "tools": [ADD, ADD | {"name": "other"}], "max_output_tokens": 1}
+    length = respond(server, **body).usage.input_tokens
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "other"}]}
+    usage = respond(server, tool_choice=choice, **body).usage
+    assert usage.input_tokens == length <= usage.input_tokens_details.cached_tokens + 1
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
@@ -215,6 +223,8 @@ def test_text_format_and_tool_choice(server):
         ({"tool_choice": {"type": "file_search"}}, "'file_search'"),
         ({"tool_choice": "required"}, "at least one entry in tools"),
         ({"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]}}, "allows 'f'"),
+        ({"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "mcp"}]}}, "type 'mcp'"),
+        ({"tool_choice": {"type": "allowed_tools", "mode": "any", "tools": []}}, "mode must be"),
         ({"input": []}, "input is empty"),
         ({"input": [{"type": "computer_call"}]}, "'computer_call'"),
         ({"input": [{"role": "critic", "content": "a"}]}, "'critic'"),
