@@ -77,10 +77,10 @@ class ToolLoop:
             self._call.raise_if_cancelled()
             yield {"messages": list(self.messages), **self._options}
             # A model that must always call could never answer.
-            if not isinstance(choice := self._options.get("tool_choice"), Mapping) or "allowed_tools" not in choice:
-                self._options.pop("tool_choice", None)
-            else:
-                self._options["tool_choice"] = {**choice, "allowed_tools": {**choice["allowed_tools"], "mode": "auto"}}
+            choice = self._options.pop("tool_choice", None)
+            if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+                allowed = {"mode": "auto", "tools": choice.get("allowed_tools", choice)["tools"]}
+                self._options["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
         raise RoundLimitError(f"The model was still calling tools after max_rounds={self._max_rounds} replies.")
 
     def _read(self, response: Json) -> list[Json]:

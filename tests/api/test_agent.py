@@ -128,6 +128,17 @@ def test_the_loop_runs_to_the_answer(llm):
     assert given == ASK
 
 
+@pytest.mark.parametrize("nested", [True, False])
+def test_a_tool_that_is_not_allowed_stays_so_in_later_rounds(llm, nested):
+    def ads(a: int) -> str:
+        return "forbidden"
+
+    allowed = {"mode": "required", "tools": [{"type": "function", "name": "add"}]}
+    choice = {"type": "allowed_tools", **({"allowed_tools": allowed} if nested else allowed)}
+    options = steered(llm, call("add", a=1), call("ads", a=2), "Done.")
+    assert results(llm.run_tools(ASK, [add, ads], tool_choice=choice, **options)) == ["2", "3"]
+
+
 class Colour(enum.Enum):
     RED = "red"
 
