@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from starlette.responses import PlainTextResponse, Response
+
 from .._core.events import Usage
 from .._wire.openai import read_usage
 from ._failures import Failure
-from ._json import encode
+from ._json import JsonResponse, encode
 
 Json = dict[str, Any]
 
@@ -21,6 +23,9 @@ class Api:
     def usage(self, sent: Json) -> Usage | None:
         """Of a whole reply, or of the one chunk that has the final counts."""
         return read_usage(sent)
+
+    def whole(self, result: Json) -> Response:
+        return JsonResponse(result)
 
     def event(self, chunk: Json) -> bytes:
         """Empty for a chunk that the client did not ask for."""
@@ -82,6 +87,14 @@ class MessagesApi(Api):
 
 
 class TranscriptionsApi(Api):
+    def __init__(self, as_text: bool) -> None:
+        self._as_text = as_text
+
+    def whole(self, result: Json) -> Response:
+        if not self._as_text:
+            return JsonResponse(result)
+        return PlainTextResponse(result["text"], headers={"x-content-type-options": "nosniff"})
+
     def usage(self, sent: Json) -> Usage:
         usage = sent["usage"]
         return Usage(usage["input_tokens"], usage["output_tokens"], usage["input_tokens_details"]["cached_tokens"])

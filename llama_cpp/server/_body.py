@@ -54,7 +54,9 @@ async def read_form(request: Request, kind: type[Body], settings: ServerSettings
     except (MultiPartException, ValueError) as error:
         raise Failure(400, f"The request body is not a valid form: {error}") from None
     try:
-        return kind.model_validate({k: v if isinstance(v, str) else await v.read() for k, v in form.items()})
+        # Browsers send the fields that were left empty too.
+        filled = {name: value for name, value in form.items() if value != ""}
+        return kind.model_validate({k: v if isinstance(v, str) else await v.read() for k, v in filled.items()})
     except ValidationError as error:
         raise _refusal(error) from None
     finally:

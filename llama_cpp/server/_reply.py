@@ -119,7 +119,7 @@ class Reply(Response):
         if not isinstance(result, dict):
             return self._events(loaded.name, result)
         self._count(loaded.name, result)
-        return JsonResponse(result)
+        return self._api.whole(result)
 
     def _events(self, model: str, chunks: Generator[Json, None, None]) -> Iterator[bytes]:
         with closing(chunks):

@@ -77,7 +77,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/audio/transcriptions", tags=[_OPENAI], openapi_extra=form)
     async def create_transcription(request: Request) -> Response:
         body = await read_form(request, TranscriptionRequest, service.settings)
-        return Reply(service, body.model, partial(transcribe, body), TranscriptionsApi())
+        return Reply(service, body.model, partial(transcribe, body), TranscriptionsApi(body.response_format == "text"))
 
     @app.get("/props", tags=[_EXTRAS])
     async def props(model: str | None = None) -> Response:

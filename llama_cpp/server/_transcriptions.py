@@ -3,7 +3,7 @@
 import base64
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from .._call import Call
 from .._compat.multimodal.handler import MultimodalHandler
@@ -26,8 +26,16 @@ class TranscriptionRequest(_Request):
     language: str = ""
     temperature: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     max_tokens: int | None = Field(default=None, ge=1)
-    response_format: Literal["json"] = "json"
-    stream: Literal["false"] = "false"
+    response_format: Literal["json", "text"] = "json"
+    stream: bool = False
+    """Must be false."""
+
+    @field_validator("stream")
+    @classmethod
+    def _not_streamed(cls, stream: bool) -> bool:
+        if stream:
+            raise ValueError("a transcript cannot be streamed")
+        return stream
 
 
 def transcribe(body: TranscriptionRequest, loaded: Loaded, call: Call) -> Json:

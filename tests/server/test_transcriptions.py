@@ -55,6 +55,15 @@ def test_the_official_client_gets_what_a_chat_would_answer(ears, options, questi
     assert ears.metric("generated_tokens_total") == generated + 16
 
 
+def test_plain_text_and_forms_as_browsers_and_requests_fill_them(ears):
+    expected = answered(upload(ears, tone(), max_tokens="8"))["text"]
+    with client_of(ears) as client:
+        options = {"model": "any", "response_format": "text", "extra_body": {"max_tokens": 8}}
+        assert client.audio.transcriptions.create(file=tone(), **options) == expected
+    for fields in ({"stream": "False"}, dict.fromkeys(("model", "temperature", "response_format", "stream"), "")):
+        assert answered(upload(ears, tone(), max_tokens="8", **fields))["text"] == expected
+
+
 def test_the_language_that_qwen_names_is_no_part_of_the_text(tmp_path):
     said = ["\n", "language English", "<asr_text>", "Hello there.", "<|im_end|>"]
     model = adder.write(tmp_path / "asr.gguf", said, TEXT_WIDTH)
