@@ -1,5 +1,6 @@
 """The configured models, and which of them a request's name means."""
 
+import re
 from collections.abc import Sequence
 
 from .._errors import InvalidArgumentError
@@ -16,7 +17,8 @@ class Catalog:
     def __init__(self, models: Sequence[ModelSettings], strict: bool) -> None:
         self.models: dict[str, ModelSettings] = {}
         for model in models:
-            name = model.model_alias or model.model
+            # A path need not be UTF-8, but JSON and metrics must.
+            name = re.sub("[\ud800-\udfff]", "\ufffd", model.model_alias or model.model)
             if name in self.models:
                 raise InvalidArgumentError(f"Two models are called {name!r}. Give each a model_alias of its own.")
             self.models[name] = model

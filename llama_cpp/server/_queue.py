@@ -58,7 +58,13 @@ class ModelQueue:
         for name in models:
             metrics.loaded.labels(name).set(0)
         first = next(iter(models))
-        self._residents = {first: self._load(first)}
+        self._residents = {first: self._load(first, quiet=False)}
+        # A load cannot be stopped, and may be a long download. A process that is about to end need not wait for it.
+        self.abandons_loads = False
+
+    @property
+    def is_loading(self) -> bool:
+        return self._coming is not None
 
     def start(self) -> None:
         """The first model is loaded before there is an event loop to time its idleness."""
@@ -84,13 +90,16 @@ class ModelQueue:
             pass
 
     async def close(self) -> None:
-        while self._waiting or self._residents or self._swap:
+        while self._waiting or self._residents or self._swap_to_await():
             self._turn_away(list(self._waiting), 503, "The server is shutting down.", "shutting_down")
             residents, self._residents = self._residents, {}
             await asyncio.gather(*map(self._free, residents.values()))
-            if self._swap:
-                await self._swap
+            if swap := self._swap_to_await():
+                await swap
         self._advance()
+
+    def _swap_to_await(self) -> asyncio.Task[None] | None:
+        return None if self.abandons_loads and self.is_loading else self._swap
 
     @asynccontextmanager
     async def _ticket(self, name: str, unloads: bool) -> AsyncIterator[_Ticket]:
@@ -188,8 +197,10 @@ class ModelQueue:
 
     async def _bring(self, name: str) -> None:
         self._failed.discard(name)
+        # A load sets the log level of the whole process, and must not expose the prompts of a quiet model.
+        quiet = not all(each.loaded.settings.verbose for each in self._residents.values())
         try:
-            resident = await asyncio.to_thread(self._load, name)
+            resident = await asyncio.to_thread(self._load, name, quiet)
         except Exception as error:
             log_failure(f"The model {name!a} cannot be loaded", error)
             self._failed.add(name)
@@ -206,8 +217,10 @@ class ModelQueue:
             self._waiting.remove(ticket)
             ticket.turn.set_result(Failure(status, message, code))
 
-    def _load(self, name: str) -> _Resident:
-        resident = _Resident(Loaded(name, self._models[name], load(self._models[name])))
+    def _load(self, name: str, quiet: bool) -> _Resident:
+        settings = self._models[name]
+        llama = load(settings.model_copy(update={"verbose": False}) if quiet else settings)
+        resident = _Resident(Loaded(name, settings, llama))
         self._metrics.loads.labels(name).inc()
         self._metrics.loaded.labels(name).set(1)
         return resident

@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import logging
+import os
 import socket
 import sys
 from collections.abc import Callable
@@ -22,11 +24,16 @@ def serve(make_app: Callable[[], FastAPI], settings: ServerSettings) -> None:
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            queue = make_app().state._queue
+            queue.abandons_loads = True
             # At its own deadline uvicorn sends a bare 500 and logs a traceback. A closed queue answers 503.
             draining = asyncio.create_task(super().shutdown(sockets))
             await asyncio.wait([draining], timeout=settings.drain_timeout)
-            await make_app().state._queue.close()
+            await queue.close()
             await draining
+            if queue.is_loading:
+                logging.getLogger("uvicorn.error").info("Exiting without the model that is still loading.")
+                os._exit(0)  # any other exit waits for that thread
 
     if settings.ssl_keyfile and not settings.ssl_certfile:
         sys.exit("ssl_keyfile needs ssl_certfile beside it.")

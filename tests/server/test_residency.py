@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import random
+import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -16,7 +18,7 @@ from llama_cpp.server._failures import Failure
 from llama_cpp.server._metrics import Metrics
 from llama_cpp.server._queue import ModelQueue
 from llama_cpp.server.app import create_app
-from llama_cpp.server.settings import ModelSettings, ServerSettings
+from llama_cpp.server.settings import ModelSettings, ServerSettings, Settings
 from tests.server.conftest import ENDLESS, KEY, QUESTION, answered, error_of
 from tests.support import models
 from tests.support.server import QUIET, as_flags, serving, until
@@ -246,6 +248,48 @@ def test_shutdown_frees_every_model():
         answered(http.post(LOAD, json={"model": "b"}))
         assert live_handles()["model"] == before.get("model", 0) + 2
     assert live_handles()["model"] == before.get("model", 0)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="A named pipe holds the load up")
+@pytest.mark.parametrize("hangs_up", [True, False])
+def test_shutdown_does_not_wait_for_a_load_beyond_its_requests(tmp_path, hangs_up):
+    os.mkfifo(tmp_path / "pipe")
+    pipe = {"chat_format": "hf-tokenizer-config", "hf_tokenizer_config_path": str(tmp_path / "pipe")}
+    entries = {"a": {"model": models.tiny()}, "slow": {"model": models.tiny(), **pipe}}
+    with (
+        serving_all(tmp_path, entries, drain_timeout=600 if hangs_up else 0) as server,
+        server.send(TEXT, model="slow") as waiting,
+        (tmp_path / "pipe").open("w"),
+    ):
+        if hangs_up:
+            waiting.close()
+        server.process.send_signal(signal.SIGINT if hangs_up else signal.SIGTERM)
+        assert hangs_up or waiting.recv(12) == b"HTTP/1.1 503"
+        assert server.process.wait(20) == 0
+        assert "Traceback" not in server.log
+
+
+def test_a_verbose_model_does_not_make_a_quiet_one_log(caplog):
+    quiet = ModelSettings(model=models.tiny(), model_alias="quiet", **QUIET)
+    both = [quiet, quiet.model_copy(update={"model_alias": "loud", "verbose": True})]
+    with TestClient(create_app(server_settings=ServerSettings(max_loaded_models=2), model_settings=both)) as http:
+        answered(http.post(LOAD, json={"model": "loud"}))
+        assert not caplog.records
+        for name in ("quiet", "loud"):
+            answered(http.post(UNLOAD, json={"model": name}))
+        answered(http.post(LOAD, json={"model": "loud"}))
+        assert caplog.records
+        answered(http.post(LOAD, json={"model": "quiet"}))
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="Elsewhere file names are Unicode")
+def test_a_model_whose_path_is_not_utf_8_has_a_name_that_can_be_sent(tmp_path):
+    path = shutil.copy(models.tiny(), str(tmp_path / os.fsdecode(b"caf\xe9.gguf")))
+    with TestClient(create_app(Settings(model=path, strict_model_names=True, **QUIET))) as http:
+        (entry,) = answered(http.get("/v1/models"))["data"]
+        for name in (entry["id"], None):
+            assert answered(http.post(TEXT, json={"model": name, "max_tokens": 1}))["model"] == entry["id"]
+        assert "caf\ufffd.gguf" in http.get("/metrics").text
 
 
 @pytest.mark.parametrize("room", [1, 2, 3])
