@@ -21,6 +21,7 @@ from .backend import Backend
 Prepare = Callable[[Any], tuple[Turn, Prompt]]
 
 _STEP = 2 / 3  # of the room for old turns
+_REPLY = 7 / 8  # of the context; a larger max_tokens, such as 32,000 of 32,768, means no limit
 _FRAMING, _PICTURE = 3, 256  # guesses, in tokens; they place the cuts, and what fits is counted exactly
 _THOUGHTS = re.compile(r"\A.*?</think>", re.DOTALL)  # most templates leave out those of old turns
 
@@ -34,7 +35,7 @@ def drops_oldest(overflow: Any) -> bool:
 def prepare_newest(backend: Backend, keywords: Mapping[str, Any], prepare: Prepare, call: Call) -> tuple[Turn, Prompt]:
     """`prepare` for the system messages and as many of the newest turns as leave room for the reply."""
     messages, capacity, wanted = checked_messages(keywords["messages"]), backend.capacity, keywords.get("max_tokens")
-    room = capacity - (wanted if isinstance(wanted, int) and 0 < wanted < capacity else capacity // 4)
+    room = capacity - (wanted if isinstance(wanted, int) and 0 < wanted <= _REPLY * capacity else capacity // 4)
     n_kept = next((i for i, message in enumerate(messages) if message["role"] not in ("system", "developer")), 0)
 
     def tokens(text: str) -> int:

@@ -62,7 +62,7 @@ def test_the_default_raises_with_the_numbers(llm, messages):
         assert llm.count_tokens(messages) >= raised.value.n_tokens
 
 
-@pytest.mark.parametrize("max_tokens", [None, 8, 700, 5000])
+@pytest.mark.parametrize("max_tokens", [None, 8, 700, 1000, 5000])
 def test_the_oldest_turns_go_and_leave_room_for_the_reply(llm, max_tokens):
     messages, options = talk(200), {"max_tokens": max_tokens, **DROP}
     first = next(llm.create_chat_completion(messages, stream=True, **options))
