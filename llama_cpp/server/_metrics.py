@@ -42,6 +42,7 @@ class Metrics:
         self._generated.labels(model).inc(usage.completion_tokens)
 
     def render(self) -> bytes:
+        self._handles.clear()  # some kinds are listed only while one is alive
         for kind, count in live_handles().items():
             self._handles.labels(kind).set(count)
         return generate_latest(self._registry)

@@ -96,6 +96,13 @@ def test_a_chat_model_and_an_embedder_alternate_with_one_load_each_and_give_thei
         assert not any(".gguf" in region.path for region in psutil.Process(two.process.pid).memory_maps())
 
 
+def test_the_metrics_show_nothing_of_a_freed_model_that_had_served_a_chat(two):
+    answered(two.post("/v1/responses", input="a", tools=[{"type": "function", "name": "f"}], max_output_tokens=1))
+    assert two.metric("live_handles", kind="chat template")
+    answered(two.post(UNLOAD, model="a"))
+    assert two.metric("live_handles") == 0
+
+
 def test_the_least_recently_used_makes_room(two):
     use(two, "a", "b", "a")
     handles = two.metric("live_handles")
