@@ -157,7 +157,7 @@ def test_max_tokens_0_only_reads_the_prompt(server):
     warming = ask(server, messages, max_tokens=0)
     assert (warming.content, warming.stop_reason, warming.usage.output_tokens) == ([], "max_tokens", 0)
     assert warming.usage.input_tokens > 50
-    assert ask(server, messages).usage.input_tokens == 1
+    assert ask(server, messages).usage.input_tokens <= 1  # none, if it gets the sequence that has the logits
 
 
 def test_counting_evaluates_nothing_and_goes_past_the_context(server):
