@@ -23,6 +23,7 @@ target_link_libraries(llama-shim PRIVATE shim-common mtmd Threads::Threads ${CMA
 set_target_properties(llama-shim shim-common PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
 add_executable(llama-preflight "${PROJECT_SOURCE_DIR}/llama_cpp/_native/shim/preflight/main.cpp")
+target_include_directories(llama-preflight SYSTEM PRIVATE "${LLAMA_CPP_SOURCE_DIR}/src")
 target_link_libraries(llama-preflight PRIVATE mtmd)
 target_compile_features(llama-preflight PRIVATE cxx_std_17)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -35,7 +36,8 @@ from ._compat.keywords import (
     public_signature,
     with_further,
 )
-from ._core import drafting, embedding
+from ._core import drafting, embedding, footprint
+from ._core.footprint import DeviceMemory, MemoryUsage
 from ._core.local import LocalBackend
 from ._core.options import checked_seed
 from ._engine.callbacks import (
@@ -63,7 +65,8 @@ from .llama_types import *  # noqa: F403  programs import the response types fro
 __all__ = [
     "BaseLlamaCache", "BaseLlamaTokenizer", "Llama", "LlamaCache", "LlamaDiskCache", "LlamaDraftModel", "LlamaGrammar",
     "LlamaRAMCache", "LlamaState", "LlamaTokenizer", "LogitsProcessor", "LogitsProcessorList",
-    "MinTokensLogitsProcessor", "StoppingCriteria", "StoppingCriteriaList",
+    "MinTokensLogitsProcessor", "StoppingCriteria", "StoppingCriteriaList", "DeviceMemory", "MemoryUsage",
+    "estimate_memory",
 ]  # fmt: skip
 
 _Path = str | os.PathLike[str]
@@ -356,6 +359,13 @@ class Llama:
         Completions return their text so far, with the `finish_reason` "abort". Other calls raise `CancelledError`.
         """
         self._engine.abort()
+
+    def memory_usage(self) -> MemoryUsage:
+        """The bytes that this model holds on each device, once it has evaluated a full batch.
+
+        `estimate_memory` gives the same before a load. A handler's projector counts while it is loaded.
+        """
+        return self._backend.memory_usage()
 
     @overload
     def create_completion(
@@ -1214,3 +1224,26 @@ class Llama:
             frequency_penalty=frequency_penalty, presence_penalty=presence_penalty, mirostat_mode=mirostat_mode,
             mirostat_tau=mirostat_tau, mirostat_eta=mirostat_eta, grammar=grammar,
         )  # fmt: skip
+
+
+def estimate_memory(model_path: _Path, mmproj_path: _Path | None = None, **options: Any) -> MemoryUsage:
+    """The bytes that `Llama` would use on each device, given the same arguments. No weights are read.
+
+    Args:
+        model_path: A GGUF file, or the first of a split one.
+        mmproj_path: The projector, for pictures and sound. That of a `chat_handler` counts too.
+        **options: Those of `Llama`. The log level stays as it is, unless `verbose` or `verbosity` is among them.
+
+    Raises:
+        ModelLoadError: A file is missing or damaged.
+        InvalidArgumentError: An option has a value that cannot work.
+    """
+    if options.get("verbosity") is not None or "verbose" in options:
+        log.set_verbosity(bool(options["verbose"]) if options.get("verbosity") is None else options["verbosity"])
+    bound = inspect.signature(Llama.__init__).bind(None, model_path, mmproj_path, **options)
+    bound.apply_defaults()
+    options = bound.arguments
+    fork.take_other_keywords(options.pop("kwargs"), options, Llama.__init__)
+    config = drafting.take_config(options, options["draft_model"])
+    projector = chat.projector_file(options, options["chat_handler"])
+    return footprint.estimate(options, config, options["draft_model"], projector)

@@ -11,8 +11,10 @@ from .._core.events import Done, Events, Start, Usage
 from .._core.overflow import drops_oldest
 from .._errors import ArgumentTypeError, CancelledError, InvalidArgumentError, LlamaError
 from .._native.log import warn_of_loss
+from .._native.params import flash_attn_type
 from .._native.preflight import ProjectorNeeds
 from .._native.process import dismiss_threads
+from .._native.projector import ProjectorFile
 from .._wire.openai import chat_events, closing_if_possible
 from .detour import Detour, call_method, is_replaced
 from .handlers import Handler, Jinja2ChatFormatter, as_reply, get_chat_completion_handler
@@ -23,18 +25,24 @@ _DEFAULT_TEMPLATE = "chat_template.default"
 _DEFAULTS = {"max_tokens": None, "presence_penalty": 0.0, "repeat_penalty": 1.0, "stop": ()}
 
 
-def projector_needs(options: Mapping[str, Any], handler: object) -> ProjectorNeeds:
-    """Those of the projector that the constructor names, itself or through its handler."""
-    bounds, path = ("image_min_tokens", "image_max_tokens"), options["mmproj_path"]
+def projector_file(options: Mapping[str, Any], handler: object) -> ProjectorFile | None:
+    """The projector that the constructor names, itself or through its handler."""
+    defaults, path = {"use_gpu": True, "image_min_tokens": -1, "image_max_tokens": -1}, options["mmproj_path"]
     if path is None:
-        path, given = getattr(handler, "clip_model_path", None), {name: getattr(handler, name, -1) for name in bounds}
+        path = getattr(handler, "clip_model_path", None)
+        given = {name: getattr(handler, name, default) for name, default in defaults.items()}
     else:
-        given = {**options, **(options["chat_handler_kwargs"] or {})}
-    if path is not None:
-        from .._native.projector import needs_of
+        given = {**defaults, **options, **(options["chat_handler_kwargs"] or {})}
+    if path is None:
+        return None
+    bounds = given["image_min_tokens"] or -1, given["image_max_tokens"] or -1
+    return ProjectorFile.checked(path, given["use_gpu"], flash_attn_type(options["flash_attn"]), *bounds)
 
-        with suppress(LlamaError):  # loading the projector reports it
-            return needs_of(path, *(given[name] or -1 for name in bounds))
+
+def projector_needs(options: Mapping[str, Any], handler: object) -> ProjectorNeeds:
+    with suppress(LlamaError):  # loading the projector reports it
+        if file := projector_file(options, handler):
+            return file.needs()
     return ProjectorNeeds()
 
 

@@ -12,6 +12,7 @@ from .._native.context import Floats
 from .._native.model import Model
 from .._native.projector import Bitmap, Projector, Text
 from .._native.sampler import SamplingOptions
+from .footprint import MemoryUsage
 
 Task = Literal["generate", "embed", "rerank"]
 
@@ -66,6 +67,7 @@ class Backend(Generates, Protocol):
     def longest_input(self) -> tuple[int, str]:
         """How many tokens a text to embed may have, and the setting that says so."""
 
+    def memory_usage(self) -> MemoryUsage: ...
     def save_state(self, seed: int) -> LlamaState: ...
     def load_state(self, state: LlamaState) -> None: ...
     def close(self) -> None: ...

@@ -26,7 +26,7 @@ from .._native.preflight import ProjectorNeeds
 from .._native.process import dismiss_threads, return_free_memory
 from .._native.projector import Bitmap, Projector, Text
 from ..llama_speculative import SpecConfig, SpeculativeType
-from . import drafting
+from . import drafting, footprint
 from .backend import Generation, Step, Task
 
 # With several sequences, a completion keeps its place in the batch while its reader is this many tokens behind.
@@ -116,6 +116,9 @@ class LocalBackend:
 
     def longest_input(self) -> tuple[int, str]:
         return embeddings.longest_input(self.engine)
+
+    def memory_usage(self) -> footprint.MemoryUsage:
+        return self.engine.exclusively(footprint.measure, self.engine, self._draft_engine)
 
     def save_state(self, seed: int) -> LlamaState:
         self.take_back_draft()

@@ -70,6 +70,9 @@ class AdapterShelf:
     def names(self) -> list[str]:
         return list(self._loaded)
 
+    def handles(self) -> list[Handle]:
+        return [loaded.handle for loaded in tuple(self._loaded.values())]
+
     def load(self, name: str, path: "str | os.PathLike[str]", default_scale: float) -> None:
         scale = real_number("The scale of a LoRA adapter", default_scale)
         if name in self._loaded:

@@ -57,6 +57,7 @@ class Context:
         """`parent` is another context of the model, for one that has to close before it."""
         self.model, self.params = model, params
         self.cancel = Flag()
+        self.written_bytes: int | None = None  # what generating on a CPU uses of the compute buffer, if that is known
         try:
             self.handle = Handle.create(
                 "context",

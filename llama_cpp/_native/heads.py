@@ -42,23 +42,8 @@ class Heads:
     def __init__(self, target: Context, options: Mapping[str, Any], settings: HeadSettings) -> None:
         """`options` are a constructor's keywords for the file that holds the heads, which may be the target's."""
         self._target, self.n_max = target, int(settings.n_max)
-        path = checked_gguf(options["model_path"], "Draft model")
-        for_model, for_context = model_params(options), _context_params(target, options, settings.is_eagle)
-        self.model = target.model
-        is_built_in = path == self.model.path and self.model.params.load_mtp
-        preflight_heads(
-            (self.model.path, self.model.params, target.params), None if is_built_in else path, for_model, for_context
-        )
-        if not is_built_in:
-            loading.place_layers(path, options, for_model, for_context)
-            self.model = Model(path, for_model, parent=target.handle)
-        if not settings.is_eagle and not self.model.ask(raw.llama_model_n_layer_nextn):
-            raise InvalidArgumentError(
-                f"{path} has no prediction heads (MTP). Give draft_model_path a file that holds them, or choose "
-                "an n-gram spec_type."
-            )
-        for_context.ctx_other = target.handle.pointer
-        context = Context(self.model, for_context, parent=target.handle if is_built_in else None)
+        self.context = context = load_context(target, options, settings.is_eagle)
+        self.model, path = context.model, context.model.path
         try:
             with target.handle.lock:
                 arguments = target.handle, context.handle, ctypes.addressof(settings)
@@ -83,6 +68,26 @@ class Heads:
     def forget(self, sequence: int) -> None:
         with self._handle.lock:
             _forget(self._handle, sequence)
+
+
+def load_context(target: Context, options: Mapping[str, Any], is_eagle: bool) -> Context:
+    """The heads' own context, which closes with the target. It is dry if the target is."""
+    path, model = checked_gguf(options["model_path"], "Draft model"), target.model
+    for_model, for_context = model_params(options), _context_params(target, options, is_eagle)
+    is_built_in = path == model.path and model.params.load_mtp
+    preflight_heads((model.path, model.params, target.params), None if is_built_in else path, for_model, for_context)
+    if not is_built_in:
+        loading.place_layers(path, options, for_model, for_context)
+        if model.params.no_alloc:
+            loading.make_dry(for_model)
+        model = Model(path, for_model, parent=target.handle)
+    if not is_eagle and not model.ask(raw.llama_model_n_layer_nextn):
+        raise InvalidArgumentError(
+            f"{path} has no prediction heads (MTP). Give draft_model_path a file that holds them, or choose "
+            "an n-gram spec_type."
+        )
+    for_context.ctx_other = target.handle.pointer
+    return Context(model, for_context, parent=target.handle if is_built_in else None)
 
 
 def _context_params(target: Context, options: Mapping[str, Any], is_eagle: bool) -> raw.llama_context_params:

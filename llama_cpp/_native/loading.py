@@ -19,31 +19,40 @@ _MAX_LAYERS = 512
 _LARGEST_GROWN_BATCH = 2048
 
 
-def load(options: Mapping[str, Any], picture_tokens: int = 0, reserved: int = 0) -> Context:
+def load(options: Mapping[str, Any], picture_tokens: int = 0, reserved: int = 0, *, dry: bool = False) -> Context:
     """The caller closes `context.model`. On failure nothing stays allocated.
 
     `picture_tokens` have to fit one micro-batch, and `reserved` bytes of a device are for what is loaded afterwards.
+    A `dry` model and its context only know their sizes, and must never compute.
     """
     start_backend()
     for_model, for_context = model_params(options), context_params(options)
     for name in ("n_batch", "n_ubatch"):
         setattr(for_context, name, max(getattr(for_context, name), min(picture_tokens, _LARGEST_GROWN_BATCH)))
     path = checked_gguf(options["model_path"], "Model")
-    preflight_model(path, for_model, sized(for_context, 0))
-    if numa := whole_number("numa", options["numa"] or 0, 0, raw.GGML_NUMA_STRATEGY_COUNT - 1):
+    written_bytes = preflight_model(path, for_model, sized(for_context, 0))
+    if (numa := whole_number("numa", options["numa"] or 0, 0, raw.GGML_NUMA_STRATEGY_COUNT - 1)) and not dry:
         raw.llama_numa_init(numa)
     place_layers(path, options, for_model, for_context, reserved)
-    model = _load_model(path, for_model, options["progress_callback"])
+    if dry:
+        make_dry(for_model)
+    model = _load_model(path, for_model, None if dry else options["progress_callback"])
     try:
         if not (for_context.n_ctx or model.n_ctx_train) and model.vocab_only:
             for_context.n_ctx = for_context.n_batch  # a vocabulary has no trained length
         for_context = sized(for_context, model.n_ctx_train)
         if for_context.embeddings:
             _suit_to_embedding(model, for_context)
-        return Context(model, for_context)
+        context = Context(model, for_context)
+        context.written_bytes = written_bytes
+        return context
     except BaseException:
         model.close()
         raise
+
+
+def make_dry(params: raw.llama_model_params) -> None:
+    params.no_alloc, params.load_mode = True, raw.LLAMA_LOAD_MODE_NONE
 
 
 def load_vocabulary(path: str) -> Model:

@@ -74,7 +74,8 @@ class Model:
             raise load_error(error, f"Failed to load model from file: {self.path}. {error}.{hint}") from None
         try:
             self._read_facts()
-            self.fingerprint = self._fingerprint()  # now, since the file may be moved or replaced later
+            # Now, since the file may be moved or replaced later.
+            self.fingerprint = "" if params.no_alloc else self._fingerprint()
         except BaseException:
             self.close()
             raise

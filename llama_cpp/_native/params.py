@@ -92,11 +92,14 @@ def context_params(options: Mapping[str, Any]) -> raw.llama_context_params:
         if options[name] is not None:
             setattr(params, name, bool(options[name]))
     params.embeddings = bool(options["embedding"])
-    flash = options["flash_attn"]
-    params.flash_attn_type = raw.LLAMA_FLASH_ATTN_TYPE_AUTO if flash is None else int(bool(flash))
+    params.flash_attn_type = flash_attn_type(options["flash_attn"])
     params.kv_unified = params.embeddings or params.n_seq_max > 1
     params.n_ctx = n_ctx and max(n_ctx, params.n_seq_max)
     return params
+
+
+def flash_attn_type(wanted: object) -> int:
+    return raw.LLAMA_FLASH_ATTN_TYPE_AUTO if wanted is None else int(bool(wanted))
 
 
 def sized(params: raw.llama_context_params, n_ctx_train: int) -> raw.llama_context_params:

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -36,6 +37,7 @@ _decode = Function("shim_chunk_decode", c_void_p, c_void_p, c_void_p, c_void_p, 
 
 # One type for all sizes: ctypes makes a new, cyclic one for each length, and `cast` makes a cycle too.
 _AnyBytes = ctypes.c_char * (sys.maxsize // 2)
+_loaded: "set[weakref.ref[Projector]]" = set()
 
 
 class Text(NamedTuple):
@@ -135,11 +137,40 @@ class MediaChunk:
             _decode(projector, context.handle, self._address, address_of(rows), *place, watch)
 
 
+class ProjectorFile(NamedTuple):
+    """A projector that is yet to be loaded, and the settings on which its size depends."""
+
+    path: str
+    use_gpu: bool
+    flash_attn_type: int
+    least_tokens: int
+    most_tokens: int
+
+    @classmethod
+    def checked(
+        cls, path: str, use_gpu: bool, flash_attn_type: int, image_min_tokens: int, image_max_tokens: int
+    ) -> "ProjectorFile":
+        path = checked_gguf(path, "Clip model")
+        return cls(path, bool(use_gpu), flash_attn_type, *_token_bounds(image_min_tokens, image_max_tokens))
+
+    def needs(self) -> ProjectorNeeds:
+        return preflight_projector(self.path, self.least_tokens, self.most_tokens, self.flash_attn_type)
+
+    def fitted(self, n_ubatch: int) -> "ProjectorFile":
+        """With pictures scaled down, if they have to fit one micro-batch and do not."""
+        if self.needs().n_ubatch <= n_ubatch:
+            return self
+        capped = self._replace(least_tokens=min(self.least_tokens, n_ubatch), most_tokens=n_ubatch)
+        # A projector with one size of picture ignores the bounds. Its pictures are refused when they come.
+        return capped if capped.needs().n_ubatch <= n_ubatch else self
+
+
 class Projector:
     def __init__(self, model: Model, handle: Handle, identity: object) -> None:
         """Projectors of equal `identity` make the same of a bitmap, so a prefix outlives a reload."""
         self.model, self.handle = model, handle
         self._identity = repr(identity).encode()
+        self.n_bytes, self.use_gpu = 0, False  # known only of those that we load
         with handle.lock:
             self.sees = mtmd.mtmd_support_vision(handle.pointer)
             self.hears = mtmd.mtmd_support_audio(handle.pointer)
@@ -158,20 +189,18 @@ class Projector:
         image_min_tokens: int = -1,
         image_max_tokens: int = -1,
     ) -> "Projector":
-        path = checked_gguf(path, "Clip model")
-        least, most = _token_bounds(image_min_tokens, image_max_tokens)
+        asked = ProjectorFile.checked(path, use_gpu, flash_attn_type, image_min_tokens, image_max_tokens)
         if model.vocab_only:
             raise EngineError("A model loaded with vocab_only=True cannot take a projector.")
-        if (wanted := preflight_projector(path, least, most).n_ubatch) > n_ubatch:
-            capped = min(least, n_ubatch), n_ubatch
-            # A projector with one size of picture ignores the bounds. Its pictures are refused when they come.
-            if preflight_projector(path, *capped).n_ubatch <= n_ubatch:
-                least, most = capped
-                warn_of_loss(
-                    "This model reads a picture in one pass, so pictures are scaled down to %d tokens. For all their "
-                    "detail, load it with n_batch=%d, n_ubatch=%d and a larger n_ctx than that.",
-                    *(most, wanted, wanted),
-                )
+        file = asked.fitted(n_ubatch)
+        path, least, most, n_bytes = file.path, file.least_tokens, file.most_tokens, file.needs().n_bytes
+        if file != asked:
+            wanted = asked.needs().n_ubatch
+            warn_of_loss(
+                "This model reads a picture in one pass, so pictures are scaled down to %d tokens. For all their "
+                "detail, load it with n_batch=%d, n_ubatch=%d and a larger n_ctx than that.",
+                *(most, wanted, wanted),
+            )
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads, params.flash_attn_type = bool(use_gpu), n_threads, flash_attn_type
         params.image_min_tokens, params.image_max_tokens = least, most
@@ -190,7 +219,10 @@ class Projector:
             model.handle.check_open()
             hint = "" if isinstance(error, OutOfMemoryError) else " Is it the mmproj file of this model?"
             raise load_error(error, f"Failed to load mtmd context from: {path}. {error}.{hint}") from None
-        return cls(model, handle, (file_identity(path), least, most))
+        projector = cls(model, handle, (file_identity(path), least, most))
+        projector.n_bytes, projector.use_gpu = n_bytes, file.use_gpu
+        _loaded.add(weakref.ref(projector, _loaded.discard))
+        return projector
 
     @classmethod
     def borrow(cls, model: Model, address: int) -> "Projector":
@@ -277,9 +309,10 @@ class Projector:
         self.handle.close()
 
 
-def needs_of(path: str, image_min_tokens: int, image_max_tokens: int) -> ProjectorNeeds:
-    """What a context has to leave for this projector, found without loading it."""
-    return preflight_projector(checked_gguf(path, "Clip model"), *_token_bounds(image_min_tokens, image_max_tokens))
+def projectors_of(model: Model) -> list[Projector]:
+    """The open ones that we have loaded for the model, through whichever handler."""
+    alive = (reference() for reference in tuple(_loaded))
+    return [projector for projector in alive if projector and projector.model is model and not projector.closed]
 
 
 def _token_bounds(image_min_tokens: int, image_max_tokens: int) -> tuple[int, int]:

@@ -3,9 +3,11 @@
 import platform
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from .. import __version__
 from .._errors import ModelLoadError
+from .._hub import ModelFiles
 from .._library import library_folder
 from .._native import system
 from .._native.process import usable_cores
@@ -16,6 +18,7 @@ from ._terminal import Parser, inert, one_line
 def run(argv: list[str]) -> int:
     parser = Parser("llama-cpp info", description="Describe this build and, without loading its weights, a model.")
     _model.add_model_options(parser, optional=True)
+    _model.add_size_options(parser)
     parser.add_argument("--template", action="store_true", help="print only the model's chat template, in full")
     arguments = parser.parse_args(argv)
     for option in ("template", "filename", "mmproj", "quantize"):
@@ -50,7 +53,7 @@ def _model_facts(arguments: Namespace) -> Iterator[tuple[str, object]]:
         yield "model", files.model
         yield "name", llm.metadata.get("general.name", "none")
         yield "architecture", architecture
-        yield "size", f"{model.n_params:,} parameters, {model.size / 2**20:,.1f} MiB"
+        yield "size", f"{model.n_params:,} parameters, {_mebibytes(model.size)}"
         yield "context", llm.metadata.get(f"{architecture}.context_length", "unknown")
         yield "vocabulary", model.n_vocab
         templates = [
@@ -63,6 +66,23 @@ def _model_facts(arguments: Namespace) -> Iterator[tuple[str, object]]:
             raise ModelLoadError(f"{files.mmproj} is not a projector for pictures or sound.")
         yield "projector", files.mmproj
     yield "modalities", ", ".join(["text", *inputs])
+    yield from _memory_facts(files, arguments)
+
+
+def _memory_facts(files: ModelFiles, arguments: Namespace) -> Iterator[tuple[str, object]]:
+    try:
+        usage = _model.estimate(files, arguments)
+    except ModelLoadError as error:  # the rest still describes a bare vocabulary, or a file that is cut short
+        yield "memory", f"unknown. {error}"
+        return
+    yield "memory", f"{_mebibytes(usage.total)} with --n-ctx {arguments.n_ctx}"
+    for name, device in usage.devices.items():
+        parts = (f"{use} {_mebibytes(n_bytes)}" for use, n_bytes in asdict(device).items() if n_bytes)
+        yield f"on {name}", ", ".join(parts)
+
+
+def _mebibytes(n_bytes: int) -> str:
+    return f"{n_bytes / 2**20:,.1f} MiB"
 
 
 def _template(arguments: Namespace) -> str:

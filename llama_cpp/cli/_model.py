@@ -12,7 +12,7 @@ from .._hub import ModelFiles, resolve
 from .._hub.selection import is_projector
 from .._native import log
 from .._native.system import projector_inputs
-from ..llama import Llama
+from ..llama import Llama, MemoryUsage, estimate_memory
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -42,8 +42,13 @@ def add_generation_options(parser: ArgumentParser, *, max_tokens: int | None, te
     add("--max-tokens", metavar="N", type=positive, default=max_tokens, help=f"a reply's most ({max_tokens or 'any'})")
     add("--temperature", metavar="T", type=float, default=temperature, help="0 picks the likeliest token (%(default)s)")
     add("--seed", metavar="N", type=int, help="makes sampling repeatable")
-    add("--n-ctx", metavar="N", type=positive, default=8192, help="tokens of context (%(default)s)")
     add("--n-threads", metavar="N", type=positive, help="CPU threads (one a core)")
+    add_size_options(parser)
+
+
+def add_size_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--n-ctx", metavar="N", type=positive, default=8192, help="tokens of context (%(default)s)")
     add("--n-gpu-layers", metavar="N", type=layers, default="auto", help="a number, all, or auto: what fits (auto)")
 
 
@@ -77,6 +82,11 @@ def load(files: ModelFiles, arguments: Namespace, **options: Any) -> Llama:
     chosen = {name: getattr(arguments, name) for name in ("n_ctx", "n_threads", "n_gpu_layers")}
     chosen |= {"n_threads_batch": arguments.n_threads, "verbosity": _verbosity(arguments)}
     return Llama(files.model, files.mmproj, **(files.options | chosen | options))
+
+
+def estimate(files: ModelFiles, arguments: Namespace) -> MemoryUsage:
+    chosen = {name: getattr(arguments, name) for name in ("n_ctx", "n_gpu_layers")}
+    return estimate_memory(files.model, files.mmproj, **(files.options | chosen))
 
 
 def load_vocabulary(files: ModelFiles, arguments: Namespace) -> Llama:

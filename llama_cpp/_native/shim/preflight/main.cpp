@@ -1,5 +1,6 @@
 // Loads a file's metadata and builds its graph without weights, in a process that may die. See preflight.py.
 #include "gguf.h"
+#include "llama-ext.h"
 #include "llama.h"
 #include "mtmd.h"
 
@@ -14,9 +15,6 @@
 #else
 #include <sys/resource.h>
 #endif
-
-// From llama.cpp's internal llama-ext.h.
-LLAMA_API ggml_cgraph * llama_graph_reserve(llama_context *, uint32_t n_tokens, uint32_t n_seqs, uint32_t n_outputs);
 
 namespace {
 
@@ -72,6 +70,14 @@ llama_context * preflight_model(llama_context * target = nullptr) {
     return model ? llama_init_from_model(model, context_params) : nullptr;
 }
 
+void report_compute(const llama_context * context) {
+    size_t n_bytes = 0;
+    for (const auto & [type, sizes] : llama_get_memory_breakdown(context)) {
+        n_bytes += sizes.compute;
+    }
+    std::printf("computes in %zu\n", n_bytes);
+}
+
 // Most architectures abort when they are asked for the hidden states that EAGLE reads.
 void preflight_heads() {
     llama_context * target = preflight_model();
@@ -117,6 +123,7 @@ void preflight_projector() {
     params.use_gpu = false;
     params.image_min_tokens = read<int32_t>();
     params.image_max_tokens = read<int32_t>();
+    params.flash_attn_type = llama_flash_attn_type(read<int32_t>());
     const auto file_size = read<uint64_t>();
     const std::string path = read_path();
     const gguf_context * file = read_metadata(path);
@@ -196,7 +203,9 @@ int main(int argc, char ** argv) {
     try {
         const std::string kind = argv[1];
         if (kind == "model") {
-            preflight_model();
+            if (const llama_context * context = preflight_model()) {
+                report_compute(context);
+            }
         } else if (kind == "heads") {
             preflight_heads();
         } else if (kind == "projector") {
