@@ -22,6 +22,8 @@ class Call:
         self.access = access
         self.cancelled = False
         self.has_hooks = False  # it has run code with which a program replaced ours
+        # Is told how many of a prompt's cells are evaluated, on the thread that waits for them.
+        self.on_progress: Callable[[int, int], object] | None = None
         self.on_cancel: set[Callable[[], None]] = set()
 
     def cancel(self) -> None:

@@ -447,6 +447,8 @@ class Llama:
             logit_bias: Amounts to add, by token id, after the processors.
             lora: The adapters to use: a name, a list of names, or names with scales. By default each has the scale that
                 it was loaded with.
+            on_progress: Is called with `(done, total)` as the prompt is evaluated, from 0 up to `prompt_tokens`.
+            timings: Add llama-server's `timings` of this request to the reply, or to the chunk that ends it.
             ignore_eos: Ban the tokens that end a text.
             penalty_last_n: How far back the penalties look. The default is the constructor's `last_n_tokens_size`.
             min_keep: The fewest tokens that the filters by probability leave.
@@ -597,6 +599,8 @@ class Llama:
             logit_bias: Amounts to add, by token id, after the processors.
             lora: The adapters to use: a name, a list of names, or names with scales. By default each has the scale that
                 it was loaded with.
+            on_progress: Is called with `(done, total)` as the prompt is evaluated, from 0 up to `prompt_tokens`.
+            timings: Add llama-server's `timings` of this request to the reply, or to the chunk that ends it.
             ignore_eos: Ban the tokens that end a text.
             penalty_last_n: How far back the penalties look. The default is the constructor's `last_n_tokens_size`.
             min_keep: The fewest tokens that the filters by probability leave.

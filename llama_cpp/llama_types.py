@@ -62,6 +62,20 @@ class CompletionUsage(TypedDict):
     prompt_tokens_details: PromptTokensDetails
 
 
+class CompletionTimings(TypedDict):
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
+    draft_n: NotRequired[int]
+    draft_n_accepted: NotRequired[int]
+
+
 class CreateCompletionResponse(TypedDict):
     id: str
     object: Literal["text_completion"]
@@ -69,6 +83,7 @@ class CreateCompletionResponse(TypedDict):
     model: str
     choices: list[CompletionChoice]
     usage: NotRequired[CompletionUsage]
+    timings: NotRequired[CompletionTimings]
 
 
 class StreamOptions(TypedDict):
@@ -314,6 +329,7 @@ class CreateChatCompletionResponse(TypedDict):
     choices: list[ChatCompletionResponseChoice]
     usage: CompletionUsage
     dropped_messages: NotRequired[int]
+    timings: NotRequired[CompletionTimings]
 
 
 # Chat streams
@@ -358,6 +374,7 @@ class CreateChatCompletionStreamResponse(TypedDict):
     choices: list[ChatCompletionStreamResponseChoice]
     usage: NotRequired[CompletionUsage]
     dropped_messages: NotRequired[int]
+    timings: NotRequired[CompletionTimings]
 
 
 # Older names

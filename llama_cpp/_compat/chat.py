@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._call import Call
 from .._chat.templates.formats import guess_chat_format_from_gguf_metadata
-from .._core.events import Done, Events, Start, Usage
+from .._core.events import Done, Events, Start, Timings, Usage
 from .._core.overflow import drops_oldest
 from .._errors import ArgumentTypeError, CancelledError, InvalidArgumentError, LlamaError
 from .._native.log import warn_of_loss
@@ -90,7 +90,8 @@ def answer(llama: Host, keywords: Mapping[str, Any], call: Call) -> Any:
         if not call.cancelled:
             raise
     # It was aborted while its media was being read.
-    nothing = Start(keywords["model"] or llama.model_path), Done("abort", Usage())
+    timings = Timings(0, 0, 0.0, 0, 0.0) if keywords.get("timings") else None
+    nothing = Start(keywords["model"] or llama.model_path), Done("abort", Usage(), timings=timings)
     return as_reply((event for event in nothing), keywords)
 
 
@@ -130,7 +131,7 @@ def _is_ours(handler: Any) -> bool:
 
 
 def _for_handler(llama: Host, given: Mapping[str, Any]) -> dict[str, Any]:
-    keywords = dict(given)
+    keywords = {name: value for name, value in given.items() if name != "on_progress"}
     if not isinstance(of_call := keywords.pop("chat_template_kwargs", {}), Mapping):
         raise ArgumentTypeError("chat_template_kwargs must be a dict of template variables.")
     if variables := {**(llama._options["chat_template_kwargs"] or {}), **of_call}:

@@ -1,5 +1,6 @@
 """`n` answers to one request, in one response or one stream."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -18,12 +19,17 @@ def with_choices(
 ) -> Any:
     """`answer` makes one choice. A stream gives them one after another."""
     count, call = whole_number("n", keywords.pop("n", 1), 1, _MOST_CHOICES), begin(llama, call)
+    tell = keywords.pop("on_progress", None)
     if count == 1:
+        call.on_progress = tell or call.on_progress
         return answer(llama, keywords, call)
     first = following_seed(llama._seed) if keywords["seed"] is None else checked_seed(keywords["seed"])
     seeds = [first if is_random(first) else first + index for index in range(count)]
 
+    tell = _once_for_all(tell) if tell else call.on_progress
+
     def choice(seed: int, own: Call) -> Any:
+        own.on_progress = tell
         return answer(llama, keywords | {"seed": seed}, own)
 
     if keywords["stream"]:
@@ -32,6 +38,20 @@ def with_choices(
     llama.set_seed(seeds[-1])  # not that of whichever thread began last
     choices = [response["choices"][0] | {"index": index} for index, response in enumerate(responses)]
     return responses[0] | {"choices": choices, "usage": _total([response["usage"] for response in responses])}
+
+
+def _once_for_all(tell: Callable[[int, int], object]) -> Callable[[int, int], None]:
+    """The choices share one prompt, so only the one that is furthest has news."""
+    lock, n_told = threading.Lock(), -1
+
+    def tell_news(done: int, total: int) -> None:
+        nonlocal n_told
+        with lock:
+            if done > n_told:
+                n_told = done
+                tell(done, total)
+
+    return tell_news
 
 
 def joined_prompts(responses: list[Json]) -> Json:
@@ -47,6 +67,7 @@ def joined_prompt_streams(streams: Iterable[Iterable[Json]], n_choices: int) -> 
 
 def _joined(streams: Iterable[Iterable[Json]], n_choices: int, total: Callable[[list[Json]], Json]) -> Chunks:
     head: Json = {}
+    timings: Json = {}  # of the first choice, as in a whole reply
     usages = []
     for index, stream in enumerate(streams):
         with closing_if_possible(stream):
@@ -57,8 +78,9 @@ def _joined(streams: Iterable[Iterable[Json]], n_choices: int, total: Callable[[
                     yield chunk | head | {"choices": [choice | {"index": index * n_choices + choice.get("index", 0)}]}
                 else:
                     usages.append(chunk["usage"])
+                    timings = timings or {key: chunk[key] for key in chunk.keys() & {"timings"}}
     if usages:
-        yield head | {"choices": [], "usage": total(usages)}
+        yield head | {"choices": [], "usage": total(usages)} | timings
 
 
 def _sum(usages: list[Json]) -> Json:

@@ -1,5 +1,6 @@
 """A text completion on a `Llama`: its chain of seeds, its cache, and the methods that a program may have replaced."""
 
+import time
 from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from .._core.prompts import completion_prompt
 from .._engine.logprobs import TokenScore, score
 from .._engine.picker import with_bias
 from .._engine.prompt import Prompt
+from .._engine.request import Effort
 from .._engine.sequence import common_prefix
 from .._errors import CancelledError, StateError
 from .._native.log import logger
@@ -147,16 +149,20 @@ class _ThroughGenerate:
                 self._llama.generate, generation.prompt.ids, stopping_criteria=generation.stopping_criteria, **passed
             )
         )
+        effort = Effort()
         with openai.closing_if_possible(tokens):
             while True:
+                asked = time.perf_counter()
                 token, report = detour.run(next, tokens, None), detour.report
+                effort = Effort(effort.seconds + time.perf_counter() - asked)
                 known = (report.cached_tokens, report.prompt_scores) if report else (0, None)
                 if token is None or call.cancelled:
                     backend.engine.check_open()
                     ran_out = report and report.finish == "length"
-                    yield Step(None, None, *known, "abort" if call.cancelled else "length" if ran_out else "stop")
+                    reason = "abort" if call.cancelled else "length" if ran_out else "stop"
+                    yield Step(None, None, *known, reason, effort)
                     return
-                yield Step(int(token), self._score(detour, token, generation.n_top_logprobs), *known)
+                yield Step(int(token), self._score(detour, token, generation.n_top_logprobs), *known, effort=effort)
 
     def _score(self, detour: Detour, token: int, n_top: int | None) -> TokenScore | None:
         while detour.report and detour.report.scores:

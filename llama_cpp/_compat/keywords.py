@@ -25,6 +25,8 @@ class Further(FurtherSampling, total=False):
     max_completion_tokens: int | None
     stream_options: types.StreamOptions | None
     lora: str | Sequence[str] | Mapping[str, float] | None
+    on_progress: Callable[[int, int], object] | None
+    timings: bool | None
     present_penalty: float | None
     active_loras: Sequence[Mapping[str, Any]] | None
 
@@ -110,6 +112,10 @@ def with_further(further: type, given: Mapping[str, Any], /, **keywords: Any) ->
     keywords |= {name: value for name, value in given.items() if value is not None}
     if not isinstance(keywords.get("stream_options") or {}, Mapping):
         raise ArgumentTypeError('stream_options must be a dict such as {"include_usage": True}.')
+    if keywords.get("timings") not in (None, True, False):
+        raise ArgumentTypeError(f"timings must be True or False, not {type(keywords['timings']).__name__}.")
+    if (tell := keywords.get("on_progress")) is not None and (not callable(tell) or inspect.iscoroutinefunction(tell)):
+        raise ArgumentTypeError("on_progress must be a plain function of (done, total). It is called, and not awaited.")
     for alias, name in (("max_completion_tokens", "max_tokens"), ("present_penalty", "presence_penalty")):
         keywords[name] = keywords.pop(alias, keywords[name])
     if (active := keywords.pop("active_loras", None)) is not None:

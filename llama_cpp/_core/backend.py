@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from .._call import Call
 from .._engine.logprobs import TokenScore
 from .._engine.prompt import Prompt
+from .._engine.request import Effort
 from .._engine.state import LlamaState
 from .._native.context import Floats
 from .._native.model import Model
@@ -42,6 +43,7 @@ class Step(NamedTuple):
     cached_tokens: int = 0
     prompt_scores: Sequence[TokenScore] | None = None  # in the first step alone
     finish: str | None = None
+    effort: Effort = Effort()
 
 
 class Tokenizer(Protocol):
@@ -55,7 +57,8 @@ class Generates(Protocol):
     model: Model  # read for its vocabulary and metadata, which need no weights
     capacity: int  # the most tokens in one sequence
 
-    def run(self, generation: Generation, call: Call) -> Generator[Step, None, None]: ...
+    def run(self, generation: Generation, call: Call) -> Generator[Step, None, None]:
+        """It calls `call.on_progress` on the thread that waits for the first step."""
 
 
 class Backend(Generates, Protocol):

@@ -11,9 +11,9 @@ from .._engine.text import Piece, TextStream
 from .._errors import InvalidArgumentError
 from .._native.log import logger
 from .._native.model import Model
-from .backend import Generates, Generation, Tokenizer
+from .backend import Generates, Generation, Step, Tokenizer
 from .detokenizer import Detokenizer, LogprobWriter, token_by_token
-from .events import Done, Event, Events, Logprobs, Start, Text, TokenLogprob, Usage
+from .events import Done, Event, Events, Logprobs, Start, Text, Timings, TokenLogprob, Usage
 from .options import CompletionOptions
 
 
@@ -61,7 +61,7 @@ def complete(
 
     # The request ends before the last events go out, so that a reader who stops at them holds nothing.
     with closing(backend.run(generation, call)) as steps:
-        step = next(steps)
+        step = first = last = next(steps)
         ready.append(Start(options.model, usage=Usage(len(prompt.ids), 0, step.cached_tokens)))
         if options.echo:
             if scoring:
@@ -72,6 +72,7 @@ def complete(
             )
         while step.token is not None and step.token not in model.end_tokens:
             generated.append(step.token)
+            last = step
             data = detokenizer.push(step.token)
             if scoring:
                 entries.append(writer.add(data, step.score))
@@ -97,7 +98,15 @@ def complete(
     if scoring and not options.stream:
         # A whole reply also lists the tokens of its stop string.
         yield Logprobs([entry._replace(data=None) for entry in entries])
-    yield Done(reason, usage, text.matched, seconds)
+    yield Done(reason, usage, text.matched, seconds, timings=_timings(usage, first, last) if options.timings else None)
+
+
+def _timings(usage: Usage, first: Step, last: Step) -> Timings:
+    # A prompt that was not read to its end has no rate.
+    for_prompt = 0.0 if first.finish == "abort" else first.effort.seconds
+    n_prompt, for_rest = usage.prompt_tokens - usage.cached_tokens, last.effort.seconds - first.effort.seconds
+    drafts = last.effort.n_drafted, last.effort.n_accepted
+    return Timings(usage.cached_tokens, n_prompt, for_prompt, usage.completion_tokens, for_rest, *drafts)
 
 
 def _prompt_entries(

@@ -13,6 +13,18 @@ class Usage(NamedTuple):
     cached_tokens: int = 0
 
 
+class Timings(NamedTuple):
+    """What the model spent on one request. The prompt's time ends with the first token, and the rest is `predicted`."""
+
+    n_cached: int
+    n_prompt: int  # without the cached ones
+    prompt_seconds: float
+    n_predicted: int
+    predicted_seconds: float
+    n_drafted: int = 0
+    n_accepted: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Start:
     """It comes with the first token, so that a request that cannot run raises before it."""
@@ -68,6 +80,7 @@ class Done(NamedTuple):
     stop: str | None = None  # the stop string that ended it
     seconds: float = 0.0
     hook_usage: dict[str, Any] | None = None  # as such a hook gave it, perhaps with keys of its own
+    timings: Timings | None = None  # if they were asked for
 
 
 Event = Start | Text | Reasoning | ToolCall | Logprobs | Done

@@ -16,7 +16,7 @@ from .._engine.engine import Engine
 from .._engine.jump_forward import GrammarDrafter
 from .._engine.picker import Picker, with_bias
 from .._engine.prompt import Prompt
-from .._engine.request import Policy, Report
+from .._engine.request import Effort, Policy, Report
 from .._engine.state import LlamaState
 from .._errors import CancelledError
 from .._native import loading
@@ -81,12 +81,11 @@ class LocalBackend:
         report, tokens = self.start(generation, call)
         prompt_scores = report.prompt_scores
         with closing(tokens):
-            for token in tokens:
-                yield Step(
-                    token, report.scores.popleft() if report.scores else None, report.cached_tokens, prompt_scores
-                )
+            for index, token in enumerate(tokens):
+                score = report.scores.popleft() if report.scores else None
+                yield Step(token, score, report.cached_tokens, prompt_scores, None, report.efforts[index])
                 prompt_scores = None
-        yield Step(None, None, report.cached_tokens, prompt_scores, report.finish)
+        yield Step(None, None, report.cached_tokens, prompt_scores, report.finish, Effort(report.seconds))
 
     def start(self, generation: Generation, call: Call) -> tuple[Report, Generator[int, Iterable[int] | None, None]]:
         """`run` as bare tokens, for `Llama.generate`. Tokens sent in join the text."""
@@ -95,6 +94,7 @@ class LocalBackend:
             policy.lookahead, policy.portion = _LOOKAHEAD, _PORTION if generation.can_wait else 1
         request = engine.new_request(generation.prompt, call, engine.adapters.mix(generation.lora), policy)
         request.report.prompt_scores = [] if generation.scores_prompt else None
+        request.on_progress = call.on_progress
 
         def prepare() -> None:
             processors = with_bias(self.model, generation.logits_processor, generation.logit_bias)

@@ -13,7 +13,7 @@ from .._native.sampler import SamplingOptions
 RANDOM_SEED = 0xFFFFFFFF
 _ANY_INTEGER = 2**128
 _SAMPLING = frozenset(field.name for field in fields(SamplingOptions)) - {"seed"}
-_AS_GIVEN = ("suffix", "echo", "stream", "model", "stopping_criteria", "logits_processor", "logit_bias", "lora")
+_AS_GIVEN = ("suffix", "echo", "stream", "model", "stopping_criteria", "logits_processor", "logit_bias", "lora", "timings")
 COMPLETION_KEYWORDS = _SAMPLING | {*_AS_GIVEN, "max_tokens", "logprobs", "stop", "stream_options", "seed", "tfs_z", "n"}
 
 
@@ -31,6 +31,7 @@ class CompletionOptions:
     logits_processor: Any = None
     logit_bias: Mapping[Any, float] | None = None
     lora: Any = None
+    timings: bool = False
     draft_model: Any = None
     spm_infill: bool = False
     visible_tokens: frozenset[int] = frozenset()  # special tokens that are to appear in the text

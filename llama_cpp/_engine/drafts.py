@@ -214,6 +214,12 @@ class Speculation:
         self._unreviewed = best
         return best.tokens if best else NO_TOKENS
 
+    def tally(self, ids: Ids) -> tuple[int, int]:
+        """The drafted and the accepted tokens so far, with those of the draft that is being checked."""
+        open_draft = self._unreviewed.tokens if self._unreviewed else NO_TOKENS
+        n_accepted = common_prefix(open_draft, ids[self._n_seen :]) if len(open_draft) else 0
+        return self._counts.tokens + len(open_draft), self._counts.accepted_tokens + n_accepted
+
     def close(self, ids: Ids) -> None:
         self._review(ids)
         for record in self._records:

@@ -174,6 +174,8 @@ class Engine:
         try:
             needs_more = not request.output
             while needs_more and not request.served:
+                if request.on_progress and _tell_progress(request):
+                    continue
                 reader.state = Reading.STANDING_BY
                 if self._try_locked(request):
                     reader.has_team = True
@@ -184,6 +186,8 @@ class Engine:
                 self.check_open()
         finally:
             reader.paused_at, reader.state = time.monotonic(), Reading.PAUSED
+        if request.on_progress and _tell_progress(request):
+            self.check_open()
         # After an abort, tokens that were only being gathered still belong to the text so far.
         if request.call.cancelled and not (request.policy.portion > 1 and request.output):
             self.check_open()
@@ -212,7 +216,7 @@ class Engine:
                         caller.reader.state = Reading.STEPPING
                         if self._untidy:
                             self._tidy()
-                        progressed = self.runner.step(caller)
+                        progressed = self._timed_step(caller)
                 finally:
                     try:
                         self._tidy()
@@ -230,6 +234,17 @@ class Engine:
                 request.reader.wake()
                 break
         return progressed
+
+    def _timed_step(self, caller: Request) -> bool:
+        requests, now = self.scheduler.requests(), time.perf_counter()
+        for request in requests:
+            request.timed_since = now if request.active else None
+        try:
+            return self.runner.step(caller)
+        finally:
+            for request in requests:
+                request.count_time()
+                request.timed_since = None
 
     def _other_steppers(self) -> list[Request]:
         """The main thread picks only its own tokens (see `Runner`), so it leaves the steps to these threads."""
@@ -259,12 +274,23 @@ class Engine:
         ids = self.model.checked_tokens(tokens)
         if request.n + len(ids) > self.runner.capacity:
             raise self.runner.context_full(request.n + len(ids))
-        request.extend(ids.tolist())
+        request.insert(ids.tolist())
 
     def _spans_in_memory(self, prompt: list[int]) -> list[MediaSpan]:
         """The media of sequence 0 that a program has copied from `input_ids` into its prompt."""
         ids = self.sequence.ids
         return [s for s in tuple(self.sequence.spans) if np.array_equal(ids[s.start : s.end], prompt[s.start : s.end])]
+
+
+def _tell_progress(request: Request) -> bool:
+    """On the reader's thread and between steps, so that the callback may do all that a reader of a stream may."""
+    done, tell = request.n_evaluated, request.on_progress
+    if tell is None or done <= request.n_told or request.call.cancelled:
+        return False
+    request.n_told, request.on_progress = done, tell if done < request.n_prompt else None
+    request.reader.paused_at, request.reader.state = time.monotonic(), Reading.PAUSED
+    tell(done, request.n_prompt)
+    return True
 
 
 def _leave_computing(request: Request) -> None:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from queue import SimpleQueue
@@ -82,6 +83,14 @@ class Swapped(NamedTuple):
     scores: Floats | None
 
 
+class Effort(NamedTuple):
+    """What a request has cost up to some token."""
+
+    seconds: float = 0.0
+    n_drafted: int = 0
+    n_accepted: int = 0
+
+
 @dataclass(eq=False)
 class Report:
     """What a request tells beside its tokens."""
@@ -92,6 +101,10 @@ class Report:
     scores: deque[TokenScore] = field(default_factory=deque)
     # One for each prompt token after the first; None unless they were asked for.
     prompt_scores: list[TokenScore] | None = None
+    # Of the steps in which it was running. A wait for a sequence or for its reader is not among them.
+    seconds: float = 0.0
+    # The effort up to each pick. The request may have run ahead of its reader, and beyond a stop string.
+    efforts: list[Effort] = field(default_factory=list)
 
 
 class Request:
@@ -109,6 +122,9 @@ class Request:
         self.sequence: Sequence | None = None  # while RUNNING
         self.swapped: Swapped | None = None  # while SUSPENDED, if it is within `limits.swap_bytes`
         self.checkpoints_due: list[int] = []
+        self.timed_since: float | None = None  # during a step that may work on it
+        self.on_progress: Callable[[int, int], object] | None = None  # until it has been told of the whole prompt
+        self.n_told = -1
 
         # What `release` frees. Without a picker the request ends once its prompt is evaluated.
         self.prompt = Prompt([])
@@ -162,12 +178,34 @@ class Request:
             return next(span for span in self.spans if span.end > cell)
         return None
 
-    def extend(self, tokens: "Ids | list[int]") -> None:
+    @property
+    def n_evaluated(self) -> int:
+        """Of its prompt. It falls when the request is suspended."""
+        if self.n > self.n_prompt or self.report.finish == "stop":
+            return self.n_prompt
+        return min(sequence.n, self.n_prompt - 1) if (sequence := self.sequence) else 0
+
+    def count_time(self) -> None:
+        if (since := self.timed_since) is not None and self.state is State.RUNNING:
+            self.timed_since = now = time.perf_counter()
+            self.report.seconds += now - since
+
+    def extend(self, picked: list[int]) -> None:
+        self.insert(picked)
+        self.report.efforts += [self.effort()] * len(picked)
+
+    def effort(self) -> Effort:
+        self.count_time()
+        drafts = self.speculation.tally(self.ids[: self.n]) if self.speculation else (0, 0)
+        return Effort(self.report.seconds, *drafts)
+
+    def insert(self, tokens: list[int]) -> None:
         self.ids[self.n : self.n + len(tokens)] = tokens
         self.n += len(tokens)
 
     def end(self, reason: str, error: BaseException | None = None) -> None:
         if self.report.finish is None:
+            self.count_time()
             self.error, self.report.finish = error, reason
         self.reader.wake()
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import accumulate, pairwise
 from typing import Any
 
-from .._core.events import Done, Events, Logprobs, Reasoning, Start, Text, TokenLogprob, ToolCall, Usage
+from .._core.events import Done, Events, Logprobs, Reasoning, Start, Text, Timings, TokenLogprob, ToolCall, Usage
 from ..llama_types import CreateEmbeddingResponse
 
 Json = dict[str, Any]
@@ -22,7 +22,7 @@ def closing_if_possible(chunks: Any) -> AbstractContextManager[Any]:
 def completion_response(events: Events) -> Json:
     start, texts, entries, done = _gather(events)
     choice = _text_choice("".join([text.text for text in texts]), entries, done.reason)
-    return _head(start, "text_completion") | {"choices": [choice]} | _usage(done)
+    return _head(start, "text_completion") | {"choices": [choice]} | _usage(done) | timings(done)
 
 
 def completion_chunks(events: Events, include_usage: bool) -> Chunks:
@@ -37,14 +37,14 @@ def completion_chunks(events: Events, include_usage: bool) -> Chunks:
                 case Text():
                     yield head | {"choices": [_text_choice(event.text, entries, None)]}
                 case Done():
-                    yield head | {"choices": [_text_choice("", None, event.reason)]}
+                    yield head | {"choices": [_text_choice("", None, event.reason)]} | timings(event)
                     if include_usage:
-                        yield head | {"choices": []} | _usage(event)
+                        yield head | {"choices": []} | _usage(event) | timings(event)
 
 
 def completion_events(responses: Iterable[Json]) -> Events:
     """The other way: from the chunks, or the one response, that a program's own code has made."""
-    reason = response = None
+    reason = response = timed = None
     counted: Json = {}
     with closing_if_possible(responses):
         for number, response in enumerate(responses):
@@ -57,8 +57,9 @@ def completion_events(responses: Iterable[Json]) -> Events:
                 if choice["text"] or not reason:
                     yield Text(choice["text"])
             counted = response if response.get("usage") else counted
+            timed = _read_timings(response) or timed
     if response is not None:
-        yield Done(reason or "stop", read_usage(counted), hook_usage=counted.get("usage"))
+        yield Done(reason or "stop", read_usage(counted), hook_usage=counted.get("usage"), timings=timed)
 
 
 def chat_response(events: Events) -> Json:
@@ -77,7 +78,7 @@ def chat_response(events: Events) -> Json:
         message["tool_calls"] = list(calls.values())
         message |= {"function_call": dict(calls[0]["function"])} if start.function_call else {}
     choice = {"index": 0, "message": message, "logprobs": _chat_logprobs(entries), "finish_reason": done.reason}
-    return _head(start, "chat.completion") | {"choices": [choice]} | _usage(done)
+    return _head(start, "chat.completion") | {"choices": [choice]} | _usage(done) | timings(done)
 
 
 def chat_chunks(events: Events, include_usage: bool) -> Chunks:
@@ -104,9 +105,9 @@ def chat_chunks(events: Events, include_usage: bool) -> Chunks:
             reason = event.reason if isinstance(event, Done) else None
             choice = {"index": 0, "delta": blank | delta, "logprobs": _chat_logprobs(entries), "finish_reason": reason}
             entries = None
-            yield head | {"choices": [choice]}
+            yield head | {"choices": [choice]} | (timings(event) if isinstance(event, Done) else {})
             if include_usage and isinstance(event, Done) and event.usage:
-                yield head | {"choices": []} | _usage(event)
+                yield head | {"choices": []} | _usage(event) | timings(event)
 
 
 def chat_events(responses: Iterable[Json]) -> Events:
@@ -160,6 +161,35 @@ def _head(start: Start, kind: str) -> Json:
 def dropped(start: Start) -> Json:
     """A field of our own, in every format."""
     return {} if start.dropped_messages is None else {"dropped_messages": start.dropped_messages}
+
+
+def timings(done: Done) -> Json:
+    """llama-server's field, with its arithmetic: the first token comes with the prompt, and so costs no step."""
+    if (timed := done.timings) is None:
+        return {}
+    fields: Json = {"cache_n": timed.n_cached}
+    for name, count, n_steps, seconds in (
+        ("prompt", timed.n_prompt, timed.n_prompt, timed.prompt_seconds),
+        ("predicted", timed.n_predicted, max(timed.n_predicted - 1, 0), timed.predicted_seconds),
+    ):
+        fields[f"{name}_n"], fields[f"{name}_ms"] = count, seconds * 1000
+        fields[f"{name}_per_token_ms"] = seconds * 1000 / n_steps if n_steps else 0.0
+        fields[f"{name}_per_second"] = n_steps / seconds if seconds else 0.0
+    if timed.n_drafted:
+        fields |= {"draft_n": timed.n_drafted, "draft_n_accepted": timed.n_accepted}
+    return {"timings": fields}
+
+
+def _read_timings(response: Json) -> Timings | None:
+    """None also for a field of that name which a program's own code has filled in its own way."""
+    match response.get("timings"):
+        case {
+            "cache_n": n_cached, "prompt_n": n_prompt, "prompt_ms": float(prompt_ms), "predicted_n": n_predicted,
+            "predicted_ms": float(predicted_ms), **rest,
+        }:  # fmt: skip
+            drafts = rest.get("draft_n", 0), rest.get("draft_n_accepted", 0)
+            return Timings(n_cached, n_prompt, prompt_ms / 1000, n_predicted, predicted_ms / 1000, *drafts)
+    return None
 
 
 def _usage(done: Done) -> Json:

@@ -12,7 +12,7 @@ from typing import Any
 from .._errors import LlamaError
 from ..llama import Llama
 from . import _model
-from ._terminal import Parser, inert, report
+from ._terminal import Parser, PromptBar, inert, report
 
 _HINT = "/image FILE attaches a picture, /clear starts over, Ctrl-C stops a reply, Ctrl-D leaves."
 
@@ -53,7 +53,9 @@ class _Conversation:
         question, self.pictures = _model.user_message(text, self.pictures), []
         pieces: list[str] = []
         ending = None
-        chunks = _model.ask(self._llm, [*self.messages, question], self._arguments, stream=True, overflow="drop_oldest")
+        bar = PromptBar()
+        options = {"stream": True, "overflow": "drop_oldest", "on_progress": bar.show}
+        chunks = _model.ask(self._llm, [*self.messages, question], self._arguments, **options)
         try:
             for chunk in chunks:
                 if not pieces and (dropped := chunk.get("dropped_messages")):
@@ -64,6 +66,7 @@ class _Conversation:
                 print(inert(pieces[-1]), end="", flush=True)
         finally:
             chunks.close()
+            bar.close()
             if pieces:
                 print()
         if ending == "length" and self._arguments.max_tokens is None:

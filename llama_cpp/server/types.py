@@ -89,6 +89,8 @@ class _Generation(_Sampling):
     stream: bool = False
     stream_options: _Object | None = None
     """With include_usage, a last chunk has the token counts."""
+    timings: bool | None = None
+    """Adds llama-server's timings to the reply, or to the chunk that ends it."""
     n: int | None = 1
     """How many answers to give."""
     max_completion_tokens: int | None = None
