@@ -153,7 +153,7 @@ class AsyncLlama:
     set_cache, set_seed = _awaited(Llama.set_cache), _awaited(Llama.set_seed)
     load_lora, unload_lora = _awaited(Llama.load_lora), _awaited(Llama.unload_lora)
     list_loras, n_ctx, pooling_type = _awaited(Llama.list_loras), _awaited(Llama.n_ctx), _awaited(Llama.pooling_type)
-    memory_usage = _awaited(Llama.memory_usage)
+    memory_usage, hidden_states = _awaited(Llama.memory_usage), _awaited(Llama.hidden_states)
     n_vocab, n_embd = _awaited(Llama.n_vocab), _awaited(Llama.n_embd)
     token_bos, token_eos = _awaited(Llama.token_bos), _awaited(Llama.token_eos)
 

@@ -36,7 +36,7 @@ from ._compat.keywords import (
     public_signature,
     with_further,
 )
-from ._core import drafting, embedding, footprint
+from ._core import drafting, embedding, footprint, hidden
 from ._core.footprint import DeviceMemory, MemoryUsage
 from ._core.local import LocalBackend
 from ._core.options import checked_seed
@@ -827,6 +827,26 @@ class Llama:
         """
         count = None if top_n is None else whole_number("top_n", top_n, 0)
         return embedding.best_first(self._relevance(query, documents, _call)[0], count)
+
+    @public_signature()
+    def hidden_states(
+        self, text_or_tokens: _Prompt, layer: int = -1, special: bool = True, *, _call: Call | None = None
+    ) -> Floats:
+        """A float32 array with a row for each token, as in transformers' `hidden_states[layer]`.
+
+        It needs no `embedding=True`, and leaves the evaluated prompt and running requests as they are.
+
+        Args:
+            text_or_tokens: A text, which gets the tokens that the model wants around it, such as BOS; or token ids,
+                which are taken as they are.
+            layer: 0 is the embeddings, and i the output of the i-th layer. The last, or -1, comes after the final norm.
+                Image models take -2.
+            special: Read the spelling of a control token as that token.
+
+        Raises:
+            ContextLengthError: The input does not fit `n_ctx`.
+        """
+        return hidden.hidden_states(self._backend, tokenizer_of(self), text_or_tokens, layer, special, begin(self, _call))
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
         """The token ids of a text.

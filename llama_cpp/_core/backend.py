@@ -15,7 +15,7 @@ from .._native.projector import Bitmap, Projector, Text
 from .._native.sampler import SamplingOptions
 from .footprint import MemoryUsage
 
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["generate", "embed", "rerank", "hidden_states"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,9 @@ class Backend(Generates, Protocol):
     def embed(self, inputs: list[list[int]], call: Call) -> list[Floats]: ...
     def longest_input(self) -> tuple[int, str]:
         """How many tokens a text to embed may have, and the setting that says so."""
+
+    def hidden_states(self, tokens: list[int], index: int, call: Call) -> Floats:
+        """A row for each token. `index` runs from 0, the embeddings, to the number of layers."""
 
     def memory_usage(self) -> MemoryUsage: ...
     def save_state(self, seed: int) -> LlamaState: ...

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import llama_cpp as raw
 from .._call import Call
-from .._engine import embeddings, snapshot
+from .._engine import embeddings, hidden, snapshot
 from .._engine.adapters import Adapters
 from .._engine.drafts import DraftCounts, Speculation
 from .._engine.engine import Engine
@@ -32,7 +32,7 @@ from .backend import Generation, Step, Task
 # With several sequences, a completion keeps its place in the batch while its reader is this many tokens behind.
 _LOOKAHEAD = 32
 _PORTION = 16
-_CHECKS = {"generate": Engine.check_generates, "embed": embeddings.check_embeds, "rerank": embeddings.check_reranks}
+_CHECKS = {"generate": Engine.check_generates, "embed": embeddings.check_embeds, "rerank": embeddings.check_reranks, "hidden_states": hidden.check_reads_layers,}
 
 
 class LocalBackend:
@@ -116,6 +116,9 @@ class LocalBackend:
 
     def longest_input(self) -> tuple[int, str]:
         return embeddings.longest_input(self.engine)
+
+    def hidden_states(self, tokens: list[int], index: int, call: Call) -> Floats:
+        return hidden.hidden_states(self.engine, np.array(tokens, np.intc), index, call)
 
     def memory_usage(self) -> footprint.MemoryUsage:
         return self.engine.exclusively(footprint.measure, self.engine, self._draft_engine)

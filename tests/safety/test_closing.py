@@ -42,6 +42,7 @@ def test_every_method_raises_after_close():
         "embed": [PROMPT],
         "eval": [[1]],
         "generate": [[1]],
+        "hidden_states": [PROMPT],
         "load_lora": ["style", models.tiny_lora()],
         "load_state": [llm.save_state()],
         "parse": [messages, int],

@@ -33,6 +33,7 @@ CALLS = {
     "embed": lambda llm: llm.embed("Hi"),
     "create_embedding": lambda llm: llm.create_embedding(["Hi", "there"]),
     "rerank": lambda llm: llm.rerank("Hi", ["there"]),
+    "hidden_states": lambda llm: [llm.hidden_states("Hi there", layer) for layer in (0, 1, -2, -1)],
     "tokenize": lambda llm: llm.tokenize(b"Hi"),
     "detokenize": lambda llm: llm.detokenize([70]),
     "eval": lambda llm: llm.eval([70, 71]),
