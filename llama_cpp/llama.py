@@ -63,9 +63,23 @@ from .llama_tokenizer import BaseLlamaTokenizer, LlamaTokenizer
 from .llama_types import *  # noqa: F403  programs import the response types from here
 
 __all__ = [
-    "BaseLlamaCache", "BaseLlamaTokenizer", "Llama", "LlamaCache", "LlamaDiskCache", "LlamaDraftModel", "LlamaGrammar",
-    "LlamaRAMCache", "LlamaState", "LlamaTokenizer", "LogitsProcessor", "LogitsProcessorList",
-    "MinTokensLogitsProcessor", "StoppingCriteria", "StoppingCriteriaList", "DeviceMemory", "MemoryUsage",
+    "BaseLlamaCache",
+    "BaseLlamaTokenizer",
+    "DeviceMemory",
+    "Llama",
+    "LlamaCache",
+    "LlamaDiskCache",
+    "LlamaDraftModel",
+    "LlamaGrammar",
+    "LlamaRAMCache",
+    "LlamaState",
+    "LlamaTokenizer",
+    "LogitsProcessor",
+    "LogitsProcessorList",
+    "MemoryUsage",
+    "MinTokensLogitsProcessor",
+    "StoppingCriteria",
+    "StoppingCriteriaList",
     "estimate_memory",
 ]  # fmt: skip
 
@@ -361,7 +375,7 @@ class Llama:
         self._engine.abort()
 
     def memory_usage(self) -> MemoryUsage:
-        """The bytes that this model holds on each device, once it has evaluated a full batch.
+        """The bytes that this model holds on each device, once its context has been filled.
 
         `estimate_memory` gives the same before a load. A handler's projector counts while it is loaded.
         """
@@ -846,7 +860,9 @@ class Llama:
         Raises:
             ContextLengthError: The input does not fit `n_ctx`.
         """
-        return hidden.hidden_states(self._backend, tokenizer_of(self), text_or_tokens, layer, special, begin(self, _call))
+        return hidden.hidden_states(
+            self._backend, tokenizer_of(self), text_or_tokens, layer, special, begin(self, _call)
+        )
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
         """The token ids of a text.

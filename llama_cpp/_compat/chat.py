@@ -36,7 +36,7 @@ def projector_file(options: Mapping[str, Any], handler: object) -> ProjectorFile
     if path is None:
         return None
     bounds = given["image_min_tokens"] or -1, given["image_max_tokens"] or -1
-    return ProjectorFile.checked(path, given["use_gpu"], flash_attn_type(options["flash_attn"]), *bounds)
+    return ProjectorFile.checked(path, bool(given["use_gpu"]), flash_attn_type(options["flash_attn"]), *bounds)
 
 
 def projector_needs(options: Mapping[str, Any], handler: object) -> ProjectorNeeds:

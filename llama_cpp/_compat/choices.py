@@ -19,14 +19,14 @@ def with_choices(
 ) -> Any:
     """`answer` makes one choice. A stream gives them one after another."""
     count, call = whole_number("n", keywords.pop("n", 1), 1, _MOST_CHOICES), begin(llama, call)
-    tell = keywords.pop("on_progress", None)
+    tell = keywords.pop("on_progress", call.on_progress)
     if count == 1:
-        call.on_progress = tell or call.on_progress
+        call.on_progress = tell
         return answer(llama, keywords, call)
     first = following_seed(llama._seed) if keywords["seed"] is None else checked_seed(keywords["seed"])
     seeds = [first if is_random(first) else first + index for index in range(count)]
 
-    tell = _once_for_all(tell) if tell else call.on_progress
+    tell = None if tell is None else _once_for_all(tell)
 
     def choice(seed: int, own: Call) -> Any:
         own.on_progress = tell

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._engine.engine import Engine
+from .._errors import ModelLoadError
 from .._native import heads, loading, usage
 from .._native.context import Context
 from .._native.preflight import ProjectorNeeds
@@ -28,7 +29,7 @@ class DeviceMemory:
     Attributes:
         weights: The model with its vocabulary, its adapters, and a draft model that it loads.
         cache: The KV cache, and the states of recurrent layers.
-        compute: The buffers in which a full batch is evaluated, and its outputs.
+        compute: The buffers in which a full batch is evaluated in a full context, and its outputs.
         projector: The projector's weights, and the buffers in which it encodes.
     """
 
@@ -48,6 +49,10 @@ class MemoryUsage(DeviceMemory):
     """A model's bytes over all devices, and on each. `print` shows them as a table.
 
     Attributes:
+        weights: As in `DeviceMemory`, for all devices together.
+        cache: Likewise.
+        compute: Likewise.
+        projector: Likewise.
         devices: By llama.cpp's name for the device, such as "CUDA0". "CPU" is the host's memory, and always there.
     """
 
@@ -79,6 +84,8 @@ def estimate(
 ) -> MemoryUsage:
     """Makes what `LocalBackend` would from the same arguments, but with no weights, cache or buffers behind it."""
     needs = projector.needs() if projector else ProjectorNeeds()
+    if projector and not needs.n_bytes:
+        raise ModelLoadError(f"mtmd cannot read {projector.path}. Is it the mmproj file of this model?")
     with ExitStack() as stack:
         stack.callback(return_free_memory)
         reserved = needs.n_bytes + drafting.offloaded_bytes(config, draft_model)
@@ -88,7 +95,7 @@ def estimate(
         if options["lora_path"]:
             buffers += usage.of_adapter_file(context.model, options["lora_path"])
         if projector and not context.model.vocab_only:
-            fitted = projector.fitted(min(context.params.n_ubatch, context.n_ctx * 3 // 4))
+            fitted = projector.fitted(min(context.params.n_ubatch, context.n_ctx * 3 // 4))  # as its handler will
             buffers.append(usage.of_projector(fitted.needs().n_bytes, projector.use_gpu))
 
         kind = config.spec_type if config and not options["vocab_only"] else None
@@ -109,9 +116,10 @@ def _of_target(context: Context, logits_all: bool) -> Iterator[Buffer]:
     if model.vocab_only:
         return
     # llama.cpp's account leaves out the buffer that it copies outputs to. `scores` is our own.
-    n_logits = model.n_vocab if context.has_memory else 0
-    n_floats = (context.n_batch if logits_all or embeds else context.n_seq_max) * n_logits
-    n_floats += embeds * context.n_batch * model.n_embd_out + logits_all * context.n_ctx * n_logits
+    # Even an encoder gets a row of logits for each sequence.
+    n_rows = context.n_batch if (logits_all or embeds) and context.has_memory else context.n_seq_max
+    n_rows += logits_all * context.has_memory * context.n_ctx
+    n_floats = n_rows * model.n_vocab + embeds * context.n_batch * model.n_embd_out
     yield Buffer(HOST, "compute", n_floats * _FLOAT_BYTES)
 
 

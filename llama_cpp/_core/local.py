@@ -32,7 +32,12 @@ from .backend import Generation, Step, Task
 # With several sequences, a completion keeps its place in the batch while its reader is this many tokens behind.
 _LOOKAHEAD = 32
 _PORTION = 16
-_CHECKS = {"generate": Engine.check_generates, "embed": embeddings.check_embeds, "rerank": embeddings.check_reranks, "hidden_states": hidden.check_reads_layers,}
+_CHECKS = {
+    "generate": Engine.check_generates,
+    "embed": embeddings.check_embeds,
+    "rerank": embeddings.check_reranks,
+    "hidden_states": hidden.check_reads_layers,
+}
 
 
 class LocalBackend:

@@ -13,7 +13,17 @@ from .._native.sampler import SamplingOptions
 RANDOM_SEED = 0xFFFFFFFF
 _ANY_INTEGER = 2**128
 _SAMPLING = frozenset(field.name for field in fields(SamplingOptions)) - {"seed"}
-_AS_GIVEN = ("suffix", "echo", "stream", "model", "stopping_criteria", "logits_processor", "logit_bias", "lora", "timings")
+_AS_GIVEN = (
+    "suffix",
+    "echo",
+    "stream",
+    "model",
+    "stopping_criteria",
+    "logits_processor",
+    "logit_bias",
+    "lora",
+    "timings",
+)
 COMPLETION_KEYWORDS = _SAMPLING | {*_AS_GIVEN, "max_tokens", "logprobs", "stop", "stream_options", "seed", "tfs_z", "n"}
 
 

@@ -174,7 +174,7 @@ class Engine:
         try:
             needs_more = not request.output
             while needs_more and not request.served:
-                if request.on_progress and _tell_progress(request):
+                if request.on_progress is not None and _tell_progress(request):
                     continue
                 reader.state = Reading.STANDING_BY
                 if self._try_locked(request):
@@ -186,7 +186,7 @@ class Engine:
                 self.check_open()
         finally:
             reader.paused_at, reader.state = time.monotonic(), Reading.PAUSED
-        if request.on_progress and _tell_progress(request):
+        if request.on_progress is not None and _tell_progress(request):
             self.check_open()
         # After an abort, tokens that were only being gathered still belong to the text so far.
         if request.call.cancelled and not (request.policy.portion > 1 and request.output):

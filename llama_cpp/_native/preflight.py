@@ -31,7 +31,9 @@ def preflight_model(path: str, model: raw.llama_model_params, context: raw.llama
     trial = raw.llama_context_params.from_buffer_copy(context)
     if not trial.embeddings:
         trial.n_outputs_max = trial.n_seq_max
-    found = re.search(rb"computes in (\d+)", _preflight("model", _load_settings(model, trial), path, file_identity(path)))
+    found = re.search(
+        rb"computes in (\d+)", _preflight("model", _load_settings(model, trial), path, file_identity(path))
+    )
     return int(found[1]) if found else None
 
 
@@ -56,7 +58,9 @@ def _load_settings(model: raw.llama_model_params, context: raw.llama_context_par
     return flags + bytes(context) + b"".join(overrides) + bytes(raw.llama_model_kv_override())
 
 
-def preflight_projector(path: str, image_min_tokens: int, image_max_tokens: int, flash_attn_type: int = raw.LLAMA_FLASH_ATTN_TYPE_AUTO) -> ProjectorNeeds:
+def preflight_projector(
+    path: str, image_min_tokens: int, image_max_tokens: int, flash_attn_type: int = raw.LLAMA_FLASH_ATTN_TYPE_AUTO
+) -> ProjectorNeeds:
     settings = struct.pack("=iiiQ", image_min_tokens, image_max_tokens, flash_attn_type, os.path.getsize(path))
     found = re.search(rb"needs (\d+) (\d+)", _preflight("projector", settings, path, file_identity(path)))
     return ProjectorNeeds(*map(int, found.groups())) if found else ProjectorNeeds(os.path.getsize(path))

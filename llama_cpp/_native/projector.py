@@ -151,7 +151,7 @@ class ProjectorFile(NamedTuple):
         cls, path: str, use_gpu: bool, flash_attn_type: int, image_min_tokens: int, image_max_tokens: int
     ) -> "ProjectorFile":
         path = checked_gguf(path, "Clip model")
-        return cls(path, bool(use_gpu), flash_attn_type, *_token_bounds(image_min_tokens, image_max_tokens))
+        return cls(path, use_gpu, flash_attn_type, *_token_bounds(image_min_tokens, image_max_tokens))
 
     def needs(self) -> ProjectorNeeds:
         return preflight_projector(self.path, self.least_tokens, self.most_tokens, self.flash_attn_type)

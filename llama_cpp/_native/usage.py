@@ -23,7 +23,7 @@ _projector_device = Function("shim_projector_device")
 
 # llama.cpp's account leaves out the tables of its tokenizer. These are their bytes for a token, as measured on real
 # vocabularies. Byte-pair encoding also has a table of merges.
-_TOKEN_BYTES, _TOKEN_BYTES_WITH_MERGES = 180, 330
+_TOKEN_BYTES, _TOKEN_BYTES_WITH_MERGES = 150, 300
 
 
 class Buffer(NamedTuple):

@@ -187,7 +187,7 @@ def _read_timings(response: Json) -> Timings | None:
             "cache_n": n_cached, "prompt_n": n_prompt, "prompt_ms": float(prompt_ms), "predicted_n": n_predicted,
             "predicted_ms": float(predicted_ms), **rest,
         }:  # fmt: skip
-            drafts = rest.get("draft_n", 0), rest.get("draft_n_accepted", 0)
+            drafts: Any = rest.get("draft_n", 0), rest.get("draft_n_accepted", 0)
             return Timings(n_cached, n_prompt, prompt_ms / 1000, n_predicted, predicted_ms / 1000, *drafts)
     return None
 

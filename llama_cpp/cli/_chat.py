@@ -54,7 +54,7 @@ class _Conversation:
         pieces: list[str] = []
         ending = None
         bar = PromptBar()
-        options = {"stream": True, "overflow": "drop_oldest", "on_progress": bar.show}
+        options: dict[str, Any] = {"stream": True, "overflow": "drop_oldest", "on_progress": bar.show}
         chunks = _model.ask(self._llm, [*self.messages, question], self._arguments, **options)
         try:
             for chunk in chunks:

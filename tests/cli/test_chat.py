@@ -1,7 +1,9 @@
 import contextlib
 import os
+import re
 import shlex
 import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -96,20 +98,33 @@ class Terminal:
         self.read_until("\n> ")
 
     def read_until(self, ending):
-        shown = "\n"
-        while not shown.endswith(ending):
-            shown += os.read(self.screen, 1).decode()
-        return shown
+        shown = b"\n"
+        while not shown.endswith(ending.encode()):
+            shown += os.read(self.screen, 1)
+        return shown.decode()
 
     def type(self, line):
         """The lines between the echo and the next prompt."""
         os.write(self.screen, line.encode() + b"\n")
-        return self.read_until("\n> ").splitlines()[2:-1]
+        self.written = self.read_until("\n> ")
+        return [overwritten(line) for line in self.written.split("\n")[2:-1]]
+
+
+def overwritten(line):
+    """What stays on the screen of a line with carriage returns."""
+    shown = ""
+    for part in line.split("\r"):
+        shown = part + shown[len(part) :]
+    return shown.rstrip()
 
 
 @contextlib.contextmanager
 def on_terminal(*words, **options):
+    import fcntl
+    import termios
+
     screen, device = os.openpty()
+    fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 200, 0, 0))
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
     with open(screen, "rb"), started(*words, env=os.environ | {"TERM": "dumb"}, **streams, **options) as child:
         os.close(device)
@@ -130,6 +145,7 @@ def test_a_conversation_on_a_terminal_outlives_a_bad_turn(folder):
             assert "Ctrl-D" in terminal.type(no_command)[0]
         terminal.type(f"/image {folder / 'red.png'}")
         assert terminal.type("two") == [second["content"]]
+        assert len(set(re.findall(r"\rReading .*?\| (\d+)/\d+ tokens", terminal.written))) > 3
         terminal.type("/clear")
         assert terminal.type("one") == [first["content"]]
         os.write(terminal.screen, b"\x04")

@@ -54,6 +54,9 @@ def test_info_describes_a_model(pair, modalities):
     assert found["context"] == str(tiny_text.CONTEXT)
     assert found["template"] == f"default ({len(tiny_text.PARTS_TEMPLATE)} characters)"
     assert found["modalities"] == modalities
+    usage = llama_cpp.estimate_memory(model, mmproj, n_ctx=8192)
+    assert found["memory"] == f"{usage.total / 2**20:.1f} MiB with --n-ctx 8192"
+    assert f"cache {usage.cache / 2**20:.1f} MiB" in found["on CPU"]
 
 
 @pytest.fixture(scope="module")

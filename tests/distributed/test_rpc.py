@@ -66,6 +66,27 @@ def test_layers_sit_and_run_on_both_workers(workers):
 
 
 @needs_rpc
+def test_memory_and_hidden_states_are_read_from_workers(workers):
+    code = """
+        import sys
+        from llama_cpp import Llama, estimate_memory
+
+        options = {"rpc_servers": sys.argv[3], "n_gpu_layers": -1, "lora_path": sys.argv[2], "verbose": False}
+        estimate = estimate_memory(sys.argv[1], **options)
+        with Llama(sys.argv[1], **options) as llm:
+            devices = llm.memory_usage().devices
+            remote = llm.hidden_states("AB", 1)
+        with Llama(sys.argv[1], lora_path=sys.argv[2], verbose=False) as llm:
+            assert abs(llm.hidden_states("AB", 1) - remote).max() < 0.05
+        assert list(devices) == list(estimate.devices) == ["CPU", "RPC0", "RPC1"], devices
+        assert devices["CPU"].cache == 0 < devices["RPC0"].cache, devices
+        for name, device in devices.items():
+            assert abs(estimate.devices[name].total / device.total - 1) < 0.02, (estimate, devices)
+    """
+    run_python(code, models.tiny(), models.tiny_lora(), ",".join(workers))
+
+
+@needs_rpc
 def test_workers_serve_one_model_after_another_and_only_those_that_name_them(workers):
     first, second = workers
     named = {"rpc_servers": [first], "n_gpu_layers": -1}

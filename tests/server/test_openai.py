@@ -287,5 +287,13 @@ def test_the_documented_examples_run(server):
 def test_a_request_has_the_keywords_of_its_method(kind, method):
     """Programs with servers of their own pass the dump on, leaving out the fields that llama-cpp-python does."""
     dumped = kind().model_dump(exclude={"best_of", "logit_bias_type", "user", "min_tokens"}).keys()
-    not_over_http = {"self", "logits_processor", "stopping_criteria", "tfs_z", "present_penalty", "active_loras"}
+    not_over_http = {
+        "on_progress",
+        "self",
+        "logits_processor",
+        "stopping_criteria",
+        "tfs_z",
+        "present_penalty",
+        "active_loras",
+    }
     assert dumped == inspect.signature(method).parameters.keys() - not_over_http
