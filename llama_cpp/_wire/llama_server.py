@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from .._core.events import Done, Events, Start, Text, Usage
-from .openai import Chunks, Json
+from .openai import Chunks, Json, timings
 
 
 def completion(events: Events, truncated: bool) -> Json:
@@ -32,9 +32,4 @@ def completion_chunks(events: Events, truncated: bool) -> Chunks:
                         "truncated": truncated,
                         "tokens_evaluated": usage.prompt_tokens,
                         "tokens_predicted": usage.completion_tokens,
-                        "timings": {
-                            "cache_n": usage.cached_tokens,
-                            "prompt_n": usage.prompt_tokens - usage.cached_tokens,
-                            "predicted_n": usage.completion_tokens,
-                        },
-                    }
+                    } | timings(event)

@@ -125,7 +125,9 @@ def infill(body: InfillRequest, loaded: Loaded, call: Call) -> Any:
     start = int(ids[0] == backend.model.bos)
     ids[start:start] = extra
 
-    events = completion_events(llama, ids, keywords | {"max_tokens": body.n_predict or 1}, begin(llama, call))
+    events = completion_events(
+        llama, ids, keywords | {"max_tokens": body.n_predict or 1, "timings": True}, begin(llama, call)
+    )
     events = events if body.n_predict else without_content(events)
     return (llama_server.completion_chunks if body.stream else llama_server.completion)(events, truncated)
 

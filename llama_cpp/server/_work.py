@@ -139,7 +139,8 @@ def without_content(events: Events) -> Events:
             if isinstance(event, Start):
                 yield event
             elif isinstance(event, Done):
-                yield Done("length", event.usage and event.usage._replace(completion_tokens=0))
+                timings = event.timings and event.timings._replace(n_predicted=0)
+                yield Done("length", event.usage and event.usage._replace(completion_tokens=0), timings=timings)
 
 
 def embed(body: types.CreateEmbeddingRequest, loaded: Loaded, call: Call) -> Json:

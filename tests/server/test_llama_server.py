@@ -98,7 +98,8 @@ def test_infill_streams_stops_and_refuses(server):
         warming = answered(http.post("/infill", json=body | {"n_predict": 0}))
         assert (warming["content"], warming["tokens_predicted"]) == ("", 0)
         whole = answered(http.post("/infill", json=body))
-        assert whole["timings"] == {"cache_n": 6, "prompt_n": 0, "predicted_n": 16}
+        assert whole["timings"].items() >= {"cache_n": 6, "prompt_n": 0, "predicted_n": 16}.items()
+        assert whole["timings"]["predicted_per_second"] > 0
         assert f'generated_tokens_total{{model="{models.tiny()}"}} 16.0' in http.get("/metrics").text
 
         stop = whole["content"][8:12]
