@@ -83,12 +83,17 @@ class Runner:
                 self._align(request)
         plan = scheduler.plan(caller)
         if plan.tokens:
+            began = time.perf_counter()
             batch = self._with_drafts(plan.tokens, caller)
             self._attempt([request for request, _ in plan.tokens], lambda: self._decode_texts(batch))
             for request, _ in plan.tokens:
                 self._settle(request, caller)
-        if (reader := plan.media) and reader.sequence and not reader.ended:
+            scheduler.spent_on_text(time.perf_counter() - began)
+        # A caller that has its whole answer leaves the media to those who wait for it.
+        if (reader := plan.media) and (sequence := reader.sequence) and not reader.ended and not caller.ended:
+            began = time.perf_counter()
             self._attempt([reader], lambda: self._decode_media(reader))
+            scheduler.spent_on_media(sequence, time.perf_counter() - began)
         return bool(plan.tokens or plan.media)
 
     def suspend(self, sequence: Sequence) -> None:

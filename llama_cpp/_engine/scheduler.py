@@ -35,6 +35,8 @@ class Scheduler:
         self._n_ctx, self._n_batch, self._shares_cells = n_ctx, n_batch, shares_cells
         self._crowded = False
         self._turn = 0
+        # For each sequence, the seconds for which its request goes ahead of the media of later ones.
+        self._head_start = [0.0] * n_parallel
 
     def requests(self) -> tuple[Request, ...]:
         return (*self.running, *self.waiting)
@@ -60,6 +62,7 @@ class Scheduler:
 
     def place(self, request: Request, sequence: Sequence) -> None:
         self.holders[sequence], request.sequence, request.state = request, sequence, State.RUNNING
+        self._head_start[sequence.index] = 0.0
         self.running.append(request)
         self.waiting.remove(request)
 
@@ -91,7 +94,20 @@ class Scheduler:
             if length > 1 and budget > 0:
                 tokens.append((request, min(length, budget)))
                 budget -= length
-        return Plan(tokens, next((request for request, length in lengths if length == 0), None))
+        return Plan(tokens, self._next_media(lengths))
+
+    def spent_on_text(self, seconds: float) -> None:
+        self._head_start = [max(left - seconds, 0.0) for left in self._head_start]
+
+    def spent_on_media(self, sequence: Sequence, seconds: float) -> None:
+        """A chunk of media can take as long as a hundred tokens, so the two share time and not steps.
+
+        A request may answer undisturbed for as long as its own media took, and then for as long as each pause.
+        """
+        self._head_start = [
+            left + seconds if index == sequence.index else max(left, seconds)
+            for index, left in enumerate(self._head_start)
+        ]
 
     def victim(self) -> Sequence | None:
         """The sequence to empty when the cells run out: an idle one, else a paused request's, else the newest's."""
@@ -106,6 +122,15 @@ class Scheduler:
         """An idle sequence to empty, if `target` might otherwise not find that many cells."""
         others = [sequence for sequence in self.sequences if sequence is not target]
         return self._stalest_idle(others) if sum(other.n for other in others) + n_cells >= self._n_ctx else None
+
+    def _next_media(self, lengths: list[tuple[Request, int]]) -> Request | None:
+        """Media goes in order of admission, also where text stands between a picture's tiles."""
+        for request, length in lengths:
+            if length == 0:
+                return request
+            if (sequence := request.sequence) and (request.next_span(sequence.n) or self._head_start[sequence.index]):
+                break
+        return None
 
     def _stalest_idle(self, sequences: list[Sequence]) -> Sequence | None:
         idle = [sequence for sequence in sequences if sequence.n and sequence not in self.holders]

@@ -102,6 +102,47 @@ def test_text_stops_at_media_which_is_then_planned_whole():
     assert scheduler.plan(request) == ([], request)
 
 
+def test_a_later_picture_does_not_slip_in_between_the_tiles_of_an_earlier_one():
+    scheduler = scheduler_of(2)
+    first = submit(scheduler, [-1, 2, -3, 4], [MediaSpan(0, 1, 1), MediaSpan(2, 1, 1)])
+    second = submit(scheduler, [-5, 6], [MediaSpan(0, 1, 1)])
+    admit(scheduler, first)
+    order = []
+    for _ in range(4):
+        order.append(scheduler.plan(first).media)
+        evaluate(first, 1)
+    assert order == [first, None, first, second]
+
+
+def test_an_answer_goes_ahead_of_later_pictures_for_as_long_as_its_own_took_and_then_shares_the_time():
+    scheduler = scheduler_of(2)
+    first, second = (submit(scheduler, [-token, token], [MediaSpan(0, 1, 1)]) for token in (1, 2))
+    admit(scheduler, first)
+    evaluate(first, 1)
+
+    def tokens_before_the_next_tile():
+        count = 0
+        while scheduler.plan(first) == ([(first, 1)], None):
+            scheduler.spent_on_text(0.25)
+            count += 1
+        assert scheduler.plan(first).media is second
+        return count
+
+    for _ in range(3):
+        scheduler.spent_on_media(first.sequence, 2.0)
+    assert tokens_before_the_next_tile() == 24
+    scheduler.spent_on_media(second.sequence, 2.0)
+    assert tokens_before_the_next_tile() == 8
+
+
+def test_later_requests_never_hold_back_a_picture():
+    scheduler = scheduler_of(2)
+    picture, stream = submit(scheduler, [-1, 2], [MediaSpan(0, 1, 1)]), submit(scheduler, [3])
+    admit(scheduler, picture)
+    scheduler.spent_on_media(picture.sequence, 2.0)
+    assert scheduler.plan(picture) == ([(stream, 1)], picture)
+
+
 def test_cells_and_positions_are_counted_apart():
     sequence = Sequence(0, 64)
     sequence.take_over(np.arange(40, dtype=np.intc), [MediaSpan(3, 16, 4), MediaSpan(21, 9, 3)], "")
