@@ -1,12 +1,13 @@
-"""`llama-cpp caption`: a line of JSON for each picture in a folder."""
+"""`llama-cpp caption`: a line of JSON, or a text file, for each picture in a folder."""
 
 import contextlib
 import json
 import os
 import sys
 import threading
-from argparse import Namespace
-from collections.abc import Iterator
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -14,7 +15,7 @@ from .._call import Call
 from .._errors import ContextLengthError, InvalidArgumentError, MediaError
 from .._pool import map_in_order
 from ..llama import Llama
-from . import _model
+from . import _model, _sidecars
 from ._terminal import Parser, report
 
 _SUFFIXES = (
@@ -25,22 +26,32 @@ _RECORD_START = b'{"file": '
 
 
 def run(argv: list[str]) -> int:
-    parser = Parser("llama-cpp caption", description="Write a line of JSON for each picture in and below FOLDER.")
+    parser = Parser("llama-cpp caption", description="Caption each picture in and below FOLDER.")
     _model.add_model_options(parser)
     add = parser.add_argument
     add("folder", metavar="FOLDER", type=Path)
-    add("-o", "--output", metavar="FILE", default="-", help="append here, and skip the pictures that it has")
+    add_target = parser.add_mutually_exclusive_group().add_argument
+    add_target("-o", "--output", metavar="FILE", help="append lines of JSON here, and skip the pictures that it has")
+    add_target("--sidecar", action="store_true", help="write NAME.txt beside each picture that has none")
+    add("--overwrite", action="store_true", help="with --sidecar: replace the captions that exist")
+    add("--prefix", metavar="TEXT", type=_text, default="", help="put before each caption, such as a trigger word")
+    add("--suffix", metavar="TEXT", type=_text, default="", help="put after each caption")
     add("--prompt", metavar="TEXT", default="Describe this picture in one sentence.", help="(%(default)s)")
     add("--n-parallel", metavar="N", type=_model.positive, default=4, help="pictures in one batch (%(default)s)")
     _model.add_generation_options(parser, max_tokens=128, temperature=0)
     arguments = parser.parse_args(argv)
+    if arguments.overwrite and not arguments.sidecar:
+        parser.error("--overwrite goes with --sidecar")
 
     names = sorted(_pictures_below(arguments.folder))
     if not names:
         raise InvalidArgumentError(f"{arguments.folder} has no file that ends in {' '.join(_SUFFIXES)}")
-    output = None if arguments.output == "-" else Path(arguments.output)
-    done = _resume(output) if output else set()
-    waiting = [name for name in names if name not in done]
+    output = None if arguments.output in (None, "-") else Path(arguments.output)
+    if arguments.sidecar:
+        waiting = _sidecars.wanted(arguments.folder, names, arguments.overwrite)
+    else:
+        done = _resume(output) if output else set()
+        waiting = [name for name in names if name not in done]
     if not waiting:
         return 0
     files = _model.find(arguments)
@@ -49,10 +60,20 @@ def run(argv: list[str]) -> int:
         output.open("a", encoding="ascii") if output else contextlib.nullcontext(sys.stdout) as out,
         _model.load(files, arguments, n_parallel=arguments.n_parallel) as llm,
     ):
-        n_failed = _caption(llm, waiting, len(names), arguments, out)
+        beside = partial(_sidecars.write, arguments.folder, arguments.overwrite)
+        write = beside if arguments.sidecar else partial(_write_record, out)
+        n_failed = _caption(llm, waiting, len(names), arguments, write)
     if n_failed:
         report(f"{n_failed} of {len(names)} pictures got no caption.")
     return 1 if n_failed else 0
+
+
+def _text(given: str) -> str:
+    try:
+        given.encode()
+    except UnicodeEncodeError:
+        raise ArgumentTypeError(f"{given!a} is not UTF-8") from None
+    return given
 
 
 def _pictures_below(folder: Path) -> Iterator[str]:
@@ -84,7 +105,20 @@ def _resume(output: Path) -> set[str]:
     return done
 
 
-def _caption(llm: Llama, names: list[str], total: int, arguments: Namespace, out: TextIO) -> int:
+def _write_record(out: TextIO, name: str, caption: str) -> None:
+    # ASCII escapes keep control characters and names that are not UTF-8 out of the file, and read back exactly.
+    out.write(json.dumps({"file": name, "caption": caption}) + "\n")
+    out.flush()
+
+
+def _framed(prefix: str, caption: str, suffix: str) -> str:
+    """A space parts them, unless the prefix or suffix brings its own, or the suffix begins with punctuation."""
+    before = " " if prefix[-1:].strip() else ""
+    after = " " if suffix[:1].strip().strip(",.;:!?") else ""
+    return (prefix + before + caption + after + suffix).strip()
+
+
+def _caption(llm: Llama, names: list[str], total: int, arguments: Namespace, write: Callable[[str, str], None]) -> int:
     """Write each caption as soon as it is whole, and return how many pictures failed."""
     from tqdm import tqdm
 
@@ -94,16 +128,16 @@ def _caption(llm: Llama, names: list[str], total: int, arguments: Namespace, out
         message = _model.user_message(arguments.prompt, [str(arguments.folder / name)])
         try:
             reply = _model.ask(llm, [message], arguments, stream=False, call=call)
-        except (MediaError, ContextLengthError) as error:
+            call.raise_if_cancelled()  # an aborted reply is only the start of a caption
+            text = (reply["choices"][0]["message"]["content"] or "").strip()
+            if arguments.sidecar and not text:
+                raise _sidecars.NotWritten("The model said nothing. Try another --prompt.")
+            with writing, tqdm.external_write_mode():
+                write(name, _framed(arguments.prefix, text, arguments.suffix))
+        except (MediaError, ContextLengthError, _sidecars.NotWritten) as error:
             with writing, tqdm.external_write_mode():
                 report(f"{name}: {error}")
             return False
-        call.raise_if_cancelled()  # an aborted reply is only the start of a caption
-        # ASCII escapes keep control characters and names that are not UTF-8 out of the file, and read back exactly.
-        record = json.dumps({"file": name, "caption": (reply["choices"][0]["message"]["content"] or "").strip()})
-        with writing, tqdm.external_write_mode(out):
-            out.write(record + "\n")
-            out.flush()
         return True
 
     with tqdm(total=total, initial=total - len(names), unit="picture", disable=None) as bar:

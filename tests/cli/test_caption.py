@@ -102,6 +102,53 @@ def test_an_interrupted_run_writes_only_whole_captions_and_resumes(folder, tmp_p
     assert min(map(len, found.values())) >= 90  # each token is a character or more, and spaces are trimmed
 
 
+def sidecars(folder):
+    """All files but the pictures, so that a temporary one shows too."""
+    others = [path for path in folder.rglob("*") if path.is_file() and path.relative_to(folder).as_posix() not in NAMES]
+    return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in others}
+
+
+def test_sidecars_are_written_where_none_is_and_replaced_only_on_request(folder):
+    said = [answer(*models.tiny_vision(), question("What?", folder / name))["content"] for name in NAMES]
+    blue, green, red = (" ".join(text.split()) for text in said)
+    (folder / "red.txt").write_text("by hand")
+    assert run(*words(folder, "--sidecar", "--prefix", "ohwx,", "--suffix", ", 写真")).stdout == ""
+    assert sidecars(folder) == {
+        "below/blue.txt": f"ohwx, {blue}, 写真",
+        "green.txt": f"ohwx, {green}, 写真",
+        "red.txt": "by hand",
+    }
+    run(*words(folder, "--sidecar", "--overwrite", "--prefix", "one\r\nline\x1b", "--suffix", "sks"))
+    expected = {"below/blue.txt": blue, "green.txt": green, "red.txt": red}
+    assert sidecars(folder) == {name: f"one line\\x1b {text} sks" for name, text in expected.items()}
+
+
+def test_two_pictures_cannot_share_a_sidecar(folder):
+    for name in ("red.jpg", "red.v2.png", "below/red.png"):
+        shutil.copy(folder / "red.png", folder / name)
+    (complaint,) = run(*words(folder, "--sidecar"), status=1).stderr.splitlines()
+    assert "red.jpg and red.png would share red.txt" in complaint
+    assert not list(folder.rglob("*.txt"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+def test_a_sidecar_that_cannot_be_written_whole_leaves_the_old_one(folder):
+    import resource
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    (folder / "red.txt").write_text("by hand")
+    arguments = words(folder, "--sidecar", "--overwrite", "--prefix", "x" * 5000)
+    assert "3 of 3" in run(*arguments, status=1, preexec_fn=fill_the_disk).stderr
+    assert sidecars(folder) == {"red.txt": "by hand"}
+
+
+@pytest.mark.parametrize("options", [["--overwrite"], ["--sidecar", "-o", "-"]])
+def test_options_that_contradict_each_other_are_refused(folder, options):
+    assert "--sidecar" in run(*words(folder, *options), status=2).stderr
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_a_terminal_shows_progress(folder):
     import fcntl
