@@ -242,6 +242,45 @@ class LlamaDiskCache(BaseLlamaCache):
             except OSError as error:
                 # The completion that is being saved has succeeded, and should not be lost to a full disk.
                 warnings.warn(f"The state was not cached: {error}", RuntimeWarning, stacklevel=2)
+        self._trim()
+
+    def migrate_from(self, old_dir: str | Path) -> int:
+        """Copy in the states that llama-cpp-python's `LlamaDiskCache` saved, without running anything in its pickles.
+
+        An entry that is damaged, too large, or anything but a state is left out with a `RuntimeWarning`.
+
+        Args:
+            old_dir: Its `cache_dir`, which is only read. `~` and environment variables are expanded.
+
+        Returns:
+            How many entries this cache has gained. It keeps its own entry for a key that both have.
+
+        Raises:
+            StateError: The folder holds no cache of llama-cpp-python, or its database is damaged.
+            OSError: A state could not be written. Those before it stay, and another call goes on.
+        """
+        from ._engine import reference_cache
+
+        folder, added = Path(os.path.expandvars(old_dir)).expanduser(), []
+        with contextlib.closing(reference_cache.entries(folder)) as entries:
+            for entry in entries:
+                try:
+                    if (path := self._path(key := entry.read_key())).exists():
+                        continue
+                    parts = state_file.encode(key, entry.read_state(self.capacity_bytes))
+                    if sum(map(len, parts)) > self.capacity_bytes:
+                        raise StateError("it is larger than capacity_bytes")
+                except StateError as error:
+                    message = f"Entry {entry.number} of {str(folder)!r} was left out: {error}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+                    continue
+                self._store(key, parts)
+                self._trim()
+                added.append(path)
+                del parts  # or two states would be in memory at once
+        return sum(path.exists() for path in added)
+
+    def _trim(self) -> None:
         with self._indexed() as index:
             while index.total > self.capacity_bytes and index.sizes:
                 _remove(self._path(oldest := next(iter(index.sizes))))
