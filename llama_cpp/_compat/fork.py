@@ -15,8 +15,8 @@ _IGNORED = {
     *("check_tensors", "chat_template_name", "checkpoint_interval", "checkpoint_on_device", "ctx_checkpoints"),
     *("ctx_type", "kv_unified", "log_filters_case_sensitive", "n_keep", "n_outputs_max", "n_outputs_max_per_seq"),
     *("n_seq_max", "no_alloc", "no_host", "use_direct_io", "use_extra_bufts"),
-    # Not the fork's: LangChain and Haystack pass these by themselves, so their users could not heed a warning.
-    *("device", "f16_kv", "n_parts", "hf_tokenizer_path"),
+    # Not the fork's: LangChain, Haystack and ComfyUI nodes pass these unasked, so their users could not heed a warning.
+    *("device", "f16_kv", "n_parts", "hf_tokenizer_path", "pool_size"),
 }
 
 

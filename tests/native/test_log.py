@@ -33,7 +33,7 @@ from llama_cpp import Llama, LlamaRAMCache
 tiny, minilm, reranker, *vision = sys.argv[2:]
 quiet = {"n_threads": 1, "verbose": False, "verbosity": sys.argv[1] or None}
 for count in (1, 2):
-    Llama(tiny, nctx=4096, temperature=0, zzz=1, n_keep=1, kv_unified=True, f16_kv=True, **quiet).close()
+    Llama(tiny, nctx=4096, temperature=0, zzz=1, pool_size=1, kv_unified=True, f16_kv=True, **quiet).close()
     with Llama(minilm, embedding=True, n_batch=64, **quiet) as llm:
         llm.embed(["cat " * 100] * count)
     with Llama(reranker, embedding=True, n_batch=64, **quiet) as llm:

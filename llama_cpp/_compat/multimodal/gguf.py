@@ -20,7 +20,8 @@ class MTMDChatHandler(MultimodalHandler):
 
     def _get_chat_template(self, llama_model: Any) -> str:
         name = self.chat_template_name or "default"
-        template = self.chat_template_override or llama_model._chat_templates.get(f"chat_template.{name}")
+        given = self.chat_template or self.chat_template_override
+        template: str | None = given or llama_model._chat_templates.get(f"chat_template.{name}")
         if not template:
             raise ChatTemplateError(
                 f"{type(self).__name__} requires tokenizer.chat_template metadata, and the model has no template "

@@ -30,6 +30,7 @@ from ..._native.projector import Bitmap, Projector
 from ..detour import call_of_loader, is_replaced
 from ..handlers import Handler
 from ..host import Host
+from . import compiled
 from .projectors import Projectors
 
 # Downloads wait more than they compute, so even a model on one thread gets a few workers.
@@ -50,6 +51,8 @@ class MultimodalHandler(Handler):
     use_gpu = True
     image_min_tokens = -1
     image_max_tokens = -1
+    # Programs assign Jinja text or a `jinja2.Template`, which then wins over every other template.
+    chat_template: Any = None
     chat_template_override: str | None = None
     chat_template_name: str | None = None
     extra_template_arguments: Mapping[str, Any] | None = None
@@ -207,6 +210,9 @@ class MultimodalHandler(Handler):
     @abstractmethod
     def _formatter(self, llama: Host, eos_token: str, bos_token: str) -> ChatFormatter: ...
 
+    def _with_system_message(self, messages: Sequence[Any]) -> list[Any]:
+        return list(messages)
+
     def _postprocess_template_text(self, text: str, image_urls: list[str], media_marker: str) -> str:
         for url in image_urls:
             text = text.replace(url, media_marker)
@@ -231,12 +237,21 @@ class MultimodalHandler(Handler):
         # Nobody can type a marker that is drawn anew for each call, so what users write stays text.
         marker = f"<__media_{secrets.token_hex(8)}__>"
         items, urls = self._media_of(conversation, marker)
-        conversation = mark_media(self._get_template_messages(conversation, marker), items, marker)
+        if is_compiled := hasattr(self.chat_template, "render"):
+            conversation = mark_media(self._with_system_message(conversation), items, marker)
+        elif isinstance(self.chat_template, (str, type(None))):
+            conversation = mark_media(self._get_template_messages(conversation, marker), items, marker)
+        else:
+            kind = type(self.chat_template).__name__
+            raise ArgumentTypeError(f"A handler's chat_template must be Jinja text or a jinja2.Template, not {kind}.")
         # In llama-cpp-python, templates get no text for control tokens. Tool calls need the end of a turn, though.
         model, has_tools = llama._backend.model, bool(keywords.get("tools") or keywords.get("functions"))
-        exact = not self._keeps_old_prompts(llama)
+        exact = is_compiled or not self._keeps_old_prompts(llama)
         eos = _text_of(model, model.eos, special=exact or has_tools)
-        render = self._formatter(llama, eos, _text_of(model, model.bos, special=exact and not model.adds_bos))
+        bos = _text_of(model, model.bos, special=exact and not model.adds_bos)
+        render = (
+            compiled.formatter_of(self.chat_template, eos, bos) if is_compiled else self._formatter(llama, eos, bos)
+        )
         hooks = Hooks(
             self.load_image if is_replaced(self, "load_image") or is_replaced(self, "_load_image") else None,
             partial(self._adopt_bitmap, llama) if is_replaced(self, "_create_bitmap_from_bytes") else None,

@@ -69,11 +69,14 @@ class Llava15ChatHandler(MultimodalHandler):
     )
 
     def _formatter(self, llama: Any, eos_token: str, bos_token: str) -> ChatFormatter:
-        source = self.chat_template_override or self.CHAT_FORMAT
+        source = self.chat_template or self.chat_template_override or self.CHAT_FORMAT
         defaults = {"add_generation_prompt": True, "eos_token": eos_token, "bos_token": bos_token}
         return lambda **variables: ChatFormatterResponse(render(source, **{**defaults, **variables}))
 
     def _get_template_messages(self, messages: Sequence[Any], media_marker: str) -> list[Any]:
+        return self._with_system_message(messages)
+
+    def _with_system_message(self, messages: Sequence[Any]) -> list[Any]:
         system = next((message.get("content") for message in messages if message["role"] == "system"), None)
         if not system and self.DEFAULT_SYSTEM_MESSAGE is not None:
             return [{"role": "system", "content": self.DEFAULT_SYSTEM_MESSAGE}, *messages]

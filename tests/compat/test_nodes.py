@@ -1,0 +1,108 @@
+"""What ComfyUI nodes that were written for the fork rely on."""
+
+import inspect
+
+import numpy as np
+import pytest
+from jinja2 import Template
+
+import llama_cpp
+from llama_cpp import ChatTemplateError, Llama, llama_embedding
+from llama_cpp.llama_multimodal import Llava15ChatHandler, MTMDChatHandler, Qwen3VLChatHandler
+from tests.media import chatting
+from tests.media.samples import noise, part
+from tests.support import models
+from tests.support.llamas import load, say
+
+HISTORY = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Yes"},
+    {"role": "user", "content": [{"type": "text", "text": "A"}, part(noise()), {"type": "text", "text": "B"}]},
+]
+TEXT = "{% if m.content is string %}{{ m.content }}{% endif %}"
+PARTS = "{% for p in m.content %}{{ p.text }}{% if p.type == 'image_url' %}PICTURE{% endif %}{% endfor %}"
+
+
+def with_handler(kind):
+    return chatting.load(chat_handler=kind(clip_model_path=models.tiny_vision().mmproj))
+
+
+def prompt_of(llm):
+    """With one sign for a picture, in place of its tiles and the tokens around them."""
+    text = chatting.prompt_text(llm, HISTORY)
+    return text[: text.index("[A") + 2] + "□" * ("□" in text) + text[text.rindex("B]") :]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT + PARTS.replace("PICTURE", "<__media__>"),
+        TEXT + PARTS.replace("PICTURE", "{{ p.image_url.url }}"),
+        TEXT + PARTS.replace("PICTURE", "<|image_pad|>"),
+        PARTS.replace("PICTURE", ""),
+        "{{ '' + m.content }}",
+        "{{ m.content }}",
+    ],
+    ids=["marker", "url", "own tag", "only parts", "only strings", "anything"],
+)
+def test_an_assigned_template_writes_the_prompt_whichever_content_it_reads(content):
+    with with_handler(Qwen3VLChatHandler) as llm:
+        usual = chatting.prompt_ids(llm, HISTORY)
+        llm.chat_handler.chat_template = Template("{% for m in messages %}[" + content + "]{% endfor %}")
+        assert prompt_of(llm) == "<s>[Hi][Yes][A□B]"
+        assert "Picture" not in chatting.prompt_text(llm, HISTORY)
+        llm.chat_handler.chat_template = None
+        assert chatting.prompt_ids(llm, HISTORY) == usual
+
+
+@pytest.mark.parametrize("kind", [MTMDChatHandler, Llava15ChatHandler])
+@pytest.mark.parametrize("make", [Template, str])
+def test_an_assigned_template_gets_the_handlers_system_message_and_variables(kind, make):
+    source = "{% for m in messages %}[" + TEXT + PARTS.replace("PICTURE", "<__media__>") + "]{% endfor %}{{ ending }}"
+    with with_handler(kind) as llm:
+        handler = llm.chat_handler
+        handler.chat_template, handler.DEFAULT_SYSTEM_MESSAGE = make(source), None if kind is MTMDChatHandler else "S"
+        handler.extra_template_arguments = {"ending": "?"}
+        assert prompt_of(llm) == "<s>" + "[S]" * (kind is Llava15ChatHandler) + "[Hi][Yes][A□B]?"
+
+
+def test_a_template_that_cannot_work_is_an_error():
+    with with_handler(MTMDChatHandler) as llm:
+        for template, error in [
+            (7, TypeError),
+            (Template("no picture"), ChatTemplateError),
+            (Template("{{ 1 / 0 }}"), ChatTemplateError),
+        ]:
+            llm.chat_handler.chat_template = template
+            with pytest.raises(error, match="template"):
+                chatting.chat(llm, HISTORY)
+
+
+def test_the_embedding_module_has_the_pooling_types():
+    for kind in ("UNSPECIFIED", "NONE", "MEAN", "CLS", "LAST", "RANK"):
+        name = f"LLAMA_POOLING_TYPE_{kind}"
+        assert getattr(llama_embedding, name) == getattr(llama_cpp, name)
+
+
+def test_a_text_encoder_gives_a_row_for_each_token_of_an_assigned_tokenizer():
+    unpooled = llama_embedding.LLAMA_POOLING_TYPE_NONE
+    with llama_embedding.LlamaEmbedding(models.tiny(), 256, pooling_type=unpooled, verbose=False, n_threads=1) as llm:
+        llm.tokenize = lambda text, add_bos=False, special=False: [70, 71, 72]
+        rows = llm.create_embedding("anything", normalize=-1)["data"][0]["embedding"]
+        assert np.shape(rows) == (3, llm.n_embd())
+        assert rows == llm.embed([70, 71, 72], normalize=-1)
+
+
+def test_load_mtp_is_in_the_signature_and_harmless_without_heads():
+    assert "load_mtp" in inspect.signature(Llama.__init__).parameters
+    with load(load_mtp=True) as llm, load() as plain:
+        assert say(llm, "AB") == say(plain, "AB")
+
+
+def test_closing_the_context_and_dropping_the_model_frees_everything():
+    before = llama_cpp.live_handles()
+    llm = with_handler(Qwen3VLChatHandler)
+    chatting.chat(llm, HISTORY)
+    llm._ctx.close()
+    del llm
+    assert llama_cpp.live_handles() == before
