@@ -90,10 +90,10 @@ class Runner:
                 self._settle(request, caller)
             scheduler.spent_on_text(time.perf_counter() - began)
         # A caller that has its whole answer leaves the media to those who wait for it.
-        if (reader := plan.media) and (sequence := reader.sequence) and not reader.ended and not caller.ended:
+        if (reader := plan.media) and reader.sequence and not reader.ended and not caller.ended:
             began = time.perf_counter()
             self._attempt([reader], lambda: self._decode_media(reader))
-            scheduler.spent_on_media(sequence, time.perf_counter() - began)
+            scheduler.spent_on_media(reader, time.perf_counter() - began)
         return bool(plan.tokens or plan.media)
 
     def suspend(self, sequence: Sequence) -> None:

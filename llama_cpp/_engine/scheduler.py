@@ -35,8 +35,9 @@ class Scheduler:
         self._n_ctx, self._n_batch, self._shares_cells = n_ctx, n_batch, shares_cells
         self._crowded = False
         self._turn = 0
-        # For each sequence, the seconds for which its request goes ahead of the media of later ones.
-        self._head_start = [0.0] * n_parallel
+        # The request that found the model idle, and the seconds for which it goes ahead of the others' media.
+        self._leader: Request | None = None
+        self._head_start = 0.0
 
     def requests(self) -> tuple[Request, ...]:
         return (*self.running, *self.waiting)
@@ -62,7 +63,8 @@ class Scheduler:
 
     def place(self, request: Request, sequence: Sequence) -> None:
         self.holders[sequence], request.sequence, request.state = request, sequence, State.RUNNING
-        self._head_start[sequence.index] = 0.0
+        if not any(other.active for other in self.running):
+            self._leader, self._head_start = request, 0.0
         self.running.append(request)
         self.waiting.remove(request)
 
@@ -97,17 +99,15 @@ class Scheduler:
         return Plan(tokens, self._next_media(lengths))
 
     def spent_on_text(self, seconds: float) -> None:
-        self._head_start = [max(left - seconds, 0.0) for left in self._head_start]
+        self._head_start = max(self._head_start - seconds, 0.0)
 
-    def spent_on_media(self, sequence: Sequence, seconds: float) -> None:
-        """A chunk of media can take as long as a hundred tokens, so the two share time and not steps.
+    def spent_on_media(self, request: Request, seconds: float) -> None:
+        """A chunk of media can take as long as a hundred tokens, so the leader shares time with it and not steps.
 
-        A request may answer undisturbed for as long as its own media took, and then for as long as each pause.
+        It may answer undisturbed for as long as its own media took, and then for as long as each pause. If every
+        request could, they would answer one by one, and not in batches.
         """
-        self._head_start = [
-            left + seconds if index == sequence.index else max(left, seconds)
-            for index, left in enumerate(self._head_start)
-        ]
+        self._head_start = self._head_start + seconds if request is self._leader else max(self._head_start, seconds)
 
     def victim(self) -> Sequence | None:
         """The sequence to empty when the cells run out: an idle one, else a paused request's, else the newest's."""
@@ -128,7 +128,8 @@ class Scheduler:
         for request, length in lengths:
             if length == 0:
                 return request
-            if (sequence := request.sequence) and (request.next_span(sequence.n) or self._head_start[sequence.index]):
+            has_more = request.sequence and request.next_span(request.sequence.n)
+            if has_more or (request is self._leader and self._head_start):
                 break
         return None
 
@@ -140,6 +141,8 @@ class Scheduler:
         if sequence := request.sequence:
             del self.holders[sequence]
         request.sequence, request.state = None, state
+        if request is self._leader:
+            self._leader = None
         if request in self.running:
             self.running.remove(request)
 

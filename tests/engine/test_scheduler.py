@@ -114,7 +114,7 @@ def test_a_later_picture_does_not_slip_in_between_the_tiles_of_an_earlier_one():
     assert order == [first, None, first, second]
 
 
-def test_an_answer_goes_ahead_of_later_pictures_for_as_long_as_its_own_took_and_then_shares_the_time():
+def test_the_first_answer_goes_ahead_of_later_pictures_for_as_long_as_its_own_took_and_then_shares_the_time():
     scheduler = scheduler_of(2)
     first, second = (submit(scheduler, [-token, token], [MediaSpan(0, 1, 1)]) for token in (1, 2))
     admit(scheduler, first)
@@ -129,17 +129,27 @@ def test_an_answer_goes_ahead_of_later_pictures_for_as_long_as_its_own_took_and_
         return count
 
     for _ in range(3):
-        scheduler.spent_on_media(first.sequence, 2.0)
+        scheduler.spent_on_media(first, 2.0)
     assert tokens_before_the_next_tile() == 24
-    scheduler.spent_on_media(second.sequence, 2.0)
+    scheduler.spent_on_media(second, 2.0)
     assert tokens_before_the_next_tile() == 8
+
+
+def test_the_other_answers_wait_for_each_other_to_run_in_batches():
+    scheduler = scheduler_of(3)
+    first, second, third = (submit(scheduler, [-token, token], [MediaSpan(0, 1, 1)]) for token in (1, 2, 3))
+    admit(scheduler, first)
+    scheduler.retire(first, 1.0)
+    evaluate(second, 1)
+    scheduler.spent_on_media(second, 2.0)
+    assert scheduler.plan(second) == ([(second, 1)], third)
 
 
 def test_later_requests_never_hold_back_a_picture():
     scheduler = scheduler_of(2)
     picture, stream = submit(scheduler, [-1, 2], [MediaSpan(0, 1, 1)]), submit(scheduler, [3])
     admit(scheduler, picture)
-    scheduler.spent_on_media(picture.sequence, 2.0)
+    scheduler.spent_on_media(picture, 2.0)
     assert scheduler.plan(picture) == ([(stream, 1)], picture)
 
 
