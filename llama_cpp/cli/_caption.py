@@ -112,10 +112,14 @@ def _write_record(out: TextIO, name: str, caption: str) -> None:
 
 
 def _framed(prefix: str, caption: str, suffix: str) -> str:
-    """A space parts them, unless the prefix or suffix brings its own, or the suffix begins with punctuation."""
-    before = " " if prefix[-1:].strip() else ""
-    after = " " if suffix[:1].strip().strip(",.;:!?") else ""
-    return (prefix + before + caption + after + suffix).strip()
+    """A space parts them, unless they bring their own. A suffix's punctuation replaces the last full stop."""
+    if prefix[-1:].strip():
+        prefix += " "
+    if suffix.startswith(tuple(",.;:!?")):
+        caption = caption.removesuffix(".")
+    elif suffix[:1].strip():
+        suffix = " " + suffix
+    return (prefix + caption + suffix).strip()
 
 
 def _caption(llm: Llama, names: list[str], total: int, arguments: Namespace, write: Callable[[str, str], None]) -> int:

@@ -9,6 +9,7 @@ import time
 import pytest
 from PIL import Image
 
+from llama_cpp.cli._caption import _framed
 from tests.cli.command import COMMAND, HOSTILE, QUICK, answer, is_inert, question, run, started
 from tests.media.samples import heic
 from tests.support import models
@@ -121,6 +122,11 @@ def test_sidecars_are_written_where_none_is_and_replaced_only_on_request(folder)
     run(*words(folder, "--sidecar", "--overwrite", "--prefix", "one\r\nline\x1b", "--suffix", "sks"))
     expected = {"below/blue.txt": blue, "green.txt": green, "red.txt": red}
     assert sidecars(folder) == {name: f"one line\\x1b {text} sks" for name, text in expected.items()}
+
+
+def test_a_suffix_with_punctuation_replaces_the_full_stop():
+    assert _framed("ohwx ", "A dog.", ", sketch") == "ohwx A dog, sketch"
+    assert _framed("", "A dog.", " sketch") == _framed("", "A dog.", "sketch") == "A dog. sketch"
 
 
 def test_two_pictures_cannot_share_a_sidecar(folder):
