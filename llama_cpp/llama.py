@@ -17,7 +17,7 @@ from . import _internals
 from . import llama_cpp as raw
 from . import llama_types as types
 from ._call import Call, MediaAccess
-from ._compat import batch, chat, completion, fork, stateful
+from ._compat import batch, chat, completion, contexts, fork, stateful
 from ._compat.choices import with_choices
 from ._compat.detour import call_method
 from ._compat.handlers import LlamaChatCompletionHandler
@@ -1067,7 +1067,8 @@ class Llama:
     @scores.setter
     def scores(self, rows: Floats) -> None:
         if rows is not None and self._logits_all:
-            self.scores[: len(rows)] = rows[: self._n_ctx]
+            self._engine.check_open()
+            self._engine.runner.take_scores(rows)
 
     @property
     def eval_tokens(self) -> deque[int]:
@@ -1212,9 +1213,7 @@ class Llama:
     def _model(self) -> _internals.LlamaModel:
         return _internals.LlamaModel._wrap(self._engine.model)
 
-    @cached_property
-    def _ctx(self) -> _internals.LlamaContext:
-        return _internals.LlamaContext._wrap(self._engine.context, self._model)
+    _ctx = contexts.CurrentContext()
 
     @cached_property
     def _batch(self) -> _internals.LlamaBatch:

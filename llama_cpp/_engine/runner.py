@@ -44,7 +44,7 @@ class _Part(NamedTuple):
 class Runner:
     def __init__(self, context: Context, n_parallel: int, logits_all: bool) -> None:
         self.context, self.logits_all = context, logits_all
-        self.capacity = min(context.n_ctx, context.model.learned_positions or context.n_ctx)
+        self.capacity = _capacity_of(context)
         self.memory = Memory(context)
         self.scheduler = Scheduler(
             n_parallel, context.n_ctx, context.longest_batch, shares_cells=self.memory.shares_cells
@@ -53,6 +53,7 @@ class Runner:
         self.in_flight: list[Request] = []
         # Those that the context is set to, if that is known.
         self.adapters: Adapters | None = Adapters()
+        self._has_set_adapters = False
         self._batch_cost = BatchCost.of(context.model)
 
     @cached_property
@@ -68,6 +69,33 @@ class Runner:
 
     def drop_scores(self) -> None:
         vars(self).pop("scores", None)
+
+    def take_scores(self, rows: Floats) -> None:
+        """A whole array is used in place of ours: programs swap two of them for each token, and they are large."""
+        is_whole = isinstance(rows, np.ndarray) and (rows.shape, rows.dtype) == (self.scores.shape, np.single)
+        if is_whole and rows.flags.writeable:
+            self.scores = rows
+        else:
+            self.scores[: len(rows)] = rows[: self.context.n_ctx]
+
+    def switch_to(self, context: Context) -> None:
+        """Go on in another context of the model, with the same tokens. Those that it lacks are evaluated again."""
+        for request in self.scheduler.requests():
+            request.end("error", EngineError("The model was given another context during this call."))
+            request.release()
+            self.scheduler.retire(request, time.monotonic())
+        resized = (context.n_ctx, context.n_batch) != (self.context.n_ctx, self.context.n_batch)
+        scores = vars(self).pop("scores", None) if resized else None
+        self.scheduler.change_context(context.n_ctx, context.longest_batch)
+        self.context, self.memory, self.capacity = context, Memory(context), _capacity_of(context)
+        self.doubt_adapters()
+        if self.logits_all and scores is not None:
+            self.take_scores(scores[: self.scheduler.sequences[0].n])
+
+    def doubt_adapters(self) -> None:
+        """Have the next step set them again. Where we never set any, a program's own stay."""
+        if self._has_set_adapters:
+            self.adapters = None
 
     def step(self, caller: Request) -> bool:
         """Returns whether anything was done."""
@@ -106,7 +134,7 @@ class Runner:
 
     def use_adapters(self, adapters: Adapters) -> None:
         if adapters != self.adapters:
-            self.adapters = None
+            self.adapters, self._has_set_adapters = None, True
             self.context.use_adapters(adapters.scaled)
             self.adapters = adapters
 
@@ -321,6 +349,10 @@ class Runner:
 
     def context_full(self, n_tokens: int) -> LlamaError:
         return too_long(n_tokens, self.capacity, "Call reset(), or raise n_ctx.", ContextFullError)
+
+
+def _capacity_of(context: Context) -> int:
+    return min(context.n_ctx, context.model.learned_positions or context.n_ctx)
 
 
 def _score_prompt(request: Request, first_cell: int, rows: Floats) -> None:

@@ -39,6 +39,11 @@ class Scheduler:
         self._leader: Request | None = None
         self._head_start = 0.0
 
+    def change_context(self, n_ctx: int, n_batch: int) -> None:
+        self._n_ctx, self._n_batch = n_ctx, n_batch
+        for sequence in self.sequences:
+            sequence.change_context(n_ctx)
+
     def requests(self) -> tuple[Request, ...]:
         return (*self.running, *self.waiting)
 

@@ -79,7 +79,17 @@ class Sequence:
 
     def set_ids(self, ids: Ids) -> None:
         self._drop_checkpoints_after(common_prefix(self.ids, ids))
+        if not np.may_share_memory(self.ids, ids):
+            self.ids = self.ids.copy()  # the program may have kept the old array, to assign it again
         self.ids[: len(ids)], self.logits = ids, None
+
+    def change_context(self, n_ctx: int) -> None:
+        """It now lies in another context, which `Memory.rewind` will ask how many of its cells it holds."""
+        self.forget_from(self.n if self.n <= n_ctx else 0)
+        self._drop_checkpoints_after(0)
+        self.logits, self.ended_in_draft, self.needs_trim = None, False, True
+        if n_ctx != len(self.ids):
+            self.ids = np.pad(self.ids[:n_ctx], (0, max(n_ctx - len(self.ids), 0)))
 
     def forget_from(self, n: int) -> None:
         """Memory now ends at cell `n`."""

@@ -1,21 +1,30 @@
 """`LlamaContext`, which is also what `Llama._ctx` is. It refuses the arguments on which llama.cpp would abort."""
 
+import ctypes
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from typing_extensions import Self
 
 from .. import llama_cpp as raw
-from .._errors import ContextLengthError, EngineError, InvalidArgumentError
+from .._errors import ArgumentTypeError, ContextLengthError, EngineError, InvalidArgumentError
 from .._native.context import WHOLE_CONTEXT, Context
 from .batch import LlamaBatch
 from .model import LlamaModel
 from .owner import Owner
 
 _Result = TypeVar("_Result")
+_LOWEST_ADDRESS = 2**16
+
+
+class _User(Protocol):
+    def check_may_leave(self, context: Context) -> None: ...
+    def move(self, old: Context, new: Context) -> None: ...
 
 
 class LlamaContext(Owner):
+    _user: _User | None = None
+
     def __init__(self, *, model: LlamaModel, params: raw.llama_context_params, verbose: bool = True) -> None:
         self._adopt(Context(model._native, params), model, verbose)
 
@@ -39,10 +48,38 @@ class LlamaContext(Owner):
 
     @ctx.setter
     def ctx(self, address: int | None) -> None:
+        """The pointer that is replaced becomes the program's, which may have freed it already."""
+        old, address = self._native, address.value if isinstance(address, ctypes.c_void_p) else address
         if address is None:
-            self._handle.disown()  # clean-up code frees the pointer, then assigns None
-        elif address != self._address:
-            raise InvalidArgumentError("A Llama cannot switch to another context. Use a second Llama.")
+            self._handle.disown()
+            return
+        if address != self._address:
+            self._check_can_own(address)
+        elif not old.was_replaced():
+            if self._user:
+                self._user.move(old, old)  # it may still be a new one, of the same sizes
+            return
+        if self._user:
+            self._user.check_may_leave(old)
+        self._handle.disown()
+        self._adopt(Context(old.model, self.params, address=address), self.model, self.verbose)
+        if self.params.embeddings:  # llama.cpp cannot be asked, and a completion may have left them off
+            self._call(raw.llama_set_embeddings, True)
+        if self._user:
+            self._user.move(old, self._native)
+
+    def _check_can_own(self, address: int) -> None:
+        if not isinstance(address, int) or not _LOWEST_ADDRESS <= address < 2**64:
+            raise ArgumentTypeError(f"ctx must be a context's address from llama_init_from_model, not {address!r}.")
+        model = self._native.model.handle
+        if raw.llama_get_model(address) != model.pointer:
+            raise InvalidArgumentError("ctx can be given another context only of the same model.")
+        if model.owns(address):
+            raise InvalidArgumentError("That context has an owner, which would free it too. Assign it to llm._ctx.")
+
+    def close(self) -> None:
+        super().close()
+        self._handle.close()  # it may be another than the stack knows
 
     @property
     def memory(self) -> int | None:

@@ -4,6 +4,7 @@ import ctypes
 from array import array
 from collections.abc import Iterable, Sequence
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -52,16 +53,30 @@ def packed(spans: Sequence[Span]) -> "tuple[bytes, array[int]]":
     return b"".join([span.tokens.tobytes() for span in spans]), layout
 
 
+def _store(address: int, out: int, *_: object) -> None:
+    c_void_p.from_address(out).value = address
+
+
+def _identity(context: int) -> tuple[object, ...]:
+    getters = raw.llama_get_memory, raw.llama_n_ctx, raw.llama_n_batch, raw.llama_n_ubatch, raw.llama_n_seq_max
+    return tuple(getter(context) for getter in getters)
+
+
 class Context:
-    def __init__(self, model: Model, params: raw.llama_context_params, parent: Handle | None = None) -> None:
-        """`parent` is another context of the model, for one that has to close before it."""
+    def __init__(
+        self, model: Model, params: raw.llama_context_params, parent: Handle | None = None, address: int | None = None
+    ) -> None:
+        """`parent` is another context of the model, for one that has to close before it.
+
+        With an `address` it takes over that context, which a program made.
+        """
         self.model, self.params = model, params
         self.cancel = Flag()
         self.written_bytes: int | None = None  # what generating on a CPU uses of the compute buffer, if that is known
         try:
             self.handle = Handle.create(
                 "context",
-                load_watched(_create, self.cancel),
+                load_watched(_create, self.cancel) if address is None else partial(_store, address),
                 model.handle,
                 ctypes.addressof(params),
                 free=raw.llama_free,
@@ -81,6 +96,7 @@ class Context:
             self.pooling_type = raw.llama_pooling_type(context)
             self.is_causal = raw.llama_get_causal_attn(context)
             self.has_memory = raw.llama_get_memory(context) is not None
+            self._identity = _identity(context)
         # llama.cpp tries out a batch's places in the cache before it computes. With a window, trying a later
         # micro-batch evicts cells for good that an earlier one has yet to read. So a batch must be one micro-batch.
         self.longest_batch = self.n_ubatch if model.has_window else self.n_batch
@@ -88,6 +104,11 @@ class Context:
         self.needs_equal_spans = model.has_window and (model.is_recurrent or not model.n_swa)
         self._embeddings_on = bool(params.embeddings)
         self._batch: Handle | None = None
+
+    def was_replaced(self) -> bool:
+        """A program may free it and make another, which then often gets the same address."""
+        with self.handle.lock:
+            return _identity(self.handle.pointer) != self._identity
 
     def decode(self, spans: Sequence[Span]) -> None:
         """Evaluate one batch. Its tokens are then numbered from 0, in order, for `logits` and `embeddings`."""

@@ -127,6 +127,10 @@ class Handle:
             raise closed_error(node.kind)
         return pointer
 
+    def owns(self, pointer: int) -> bool:
+        """Itself, or through a child."""
+        return any(node.slot.value == pointer for node in self._node.tree())
+
     def close(self) -> None:
         self._node.close()
 
