@@ -247,8 +247,8 @@ class Llama:
             jump_forward: Evaluate the text that a grammar forces in batches. None is on, unless `flash_attn` is False.
             overflow: What a chat does when it outgrows the context, unless its call says otherwise: "error" raises,
                 and "drop_oldest" leaves out the oldest turns.
-            **kwargs: The fork's `embeddings`, `flash_attn_type`, `load_mode` and `log_filters`. Any other is logged
-                and ignored.
+            **kwargs: The fork's `embeddings`, `flash_attn_type`, `load_mode`, `log_filters`, `ctx_checkpoints` and
+                `n_keep`. Any other is logged and ignored.
 
         Raises:
             ModelLoadError: A file is missing or damaged, or does not fit the memory.

@@ -10,10 +10,11 @@ from .._native import log
 from .._native.params import whole_number
 from .keywords import ChatKeywords, CompletionKeywords, nearest
 
-_ALIASES = ("embeddings", "flash_attn_type", "load_mode", "log_filters")
+_ALIASES = ("embeddings", "flash_attn_type", "load_mode", "log_filters", "ctx_checkpoints", "n_keep")
+_USUAL_N_KEEP = 256
 _IGNORED = {
-    *("check_tensors", "chat_template_name", "checkpoint_interval", "checkpoint_on_device", "ctx_checkpoints"),
-    *("ctx_type", "kv_unified", "log_filters_case_sensitive", "n_keep", "n_outputs_max", "n_outputs_max_per_seq"),
+    *("check_tensors", "chat_template_name", "checkpoint_interval", "checkpoint_on_device"),
+    *("ctx_type", "kv_unified", "log_filters_case_sensitive", "n_outputs_max", "n_outputs_max_per_seq"),
     *("n_seq_max", "no_alloc", "no_host", "use_direct_io", "use_extra_bufts"),
     # Not the fork's: LangChain, Haystack and ComfyUI nodes pass these unasked, so their users could not heed a warning.
     *("device", "f16_kv", "n_parts", "hf_tokenizer_path", "pool_size"),
@@ -36,6 +37,10 @@ def take_other_keywords(extra: dict[str, Any], options: dict[str, Any], construc
             raw.LLAMA_LOAD_MODE_MMAP_MLOCK,
         )
         options["use_mlock"] = mode in (raw.LLAMA_LOAD_MODE_MLOCK, raw.LLAMA_LOAD_MODE_MMAP_MLOCK)
+    if extra.get("ctx_checkpoints") is not None:
+        options["ctx_checkpoints"] = max(whole_number("ctx_checkpoints", extra["ctx_checkpoints"], -1), 0)
+    if extra.get("n_keep") is not None:
+        options["n_keep"] = max(whole_number("n_keep", extra["n_keep"], -1), 0) or _USUAL_N_KEEP
     if extra.get("log_filters") is not None:
         log.set_filters(extra["log_filters"])
     if ignored := extra.keys() & _IGNORED:

@@ -14,6 +14,7 @@ from .._core.prompts import token_ids
 from .._engine.callbacks import LogitsProcessorList
 from .._engine.picker import Picker, callables
 from .._engine.prompt import Prompt
+from .._engine.shifting import cells_to_drop
 from .._errors import InvalidArgumentError, NoLogitsError
 from .._native.context import Floats
 from .._native.params import whole_number
@@ -29,10 +30,22 @@ def sampling_of(llama: Host, given: Mapping[str, Any]) -> SamplingOptions:
 def evaluate(llama: Host, tokens: Sequence[int], call: Call | None) -> None:
     backend, engine = llama._backend, llama._backend.engine
     if added := backend.model.checked_tokens(tokens):
-        backend.evaluate(added, begin(llama, call))
+        call = begin(llama, call)
+        backend.evaluate(_after_shifting(backend, added), call)
     else:
         backend.take_back_draft()
         engine.exclusively(engine.runner.memory.rewind, engine.sequence, engine.sequence.n)
+
+
+def _after_shifting(backend: LocalBackend, added: Sequence[int]) -> Sequence[int]:
+    """With `n_keep`, make room in sequence 0. What is to be evaluated then begins with the old tokens that stay."""
+    sequence, n_keep = backend.engine.sequence, backend.engine.runner.n_keep
+    if n_keep is None or not 0 < (n_excess := sequence.n + len(added) - backend.capacity) <= sequence.n:
+        return added
+    gap = cells_to_drop(sequence.n, n_excess, n_keep, sequence.spans)
+    tokens = [*sequence.ids[gap.stop : sequence.n].tolist(), *backend.model.checked_tokens(added)]
+    edit_sequence(backend, sequence.set_length, gap.start)
+    return tokens
 
 
 def sample(llama: Host, context: _internals.LlamaContext, idx: int | None, processors: Any, **given: Any) -> int:
@@ -66,6 +79,8 @@ def generate(
 ) -> Generator[int, Sequence[int] | None, None]:
     """Called by a program's own `generate`, it goes on with the completion that this one serves."""
     backend, sequence, outer = llama._backend, llama._backend.engine.sequence, detour.current.get()
+    if not reset and backend.engine.runner.n_keep is not None:
+        tokens = _after_shifting(backend, token_ids(tokens))
     prompt = Prompt(token_ids(tokens if reset else [*sequence.ids[: sequence.n].tolist(), *tokens]))
     if reset and (handover := detour.handovers.get(id(tokens))):
         prompt = handover.prompt

@@ -14,6 +14,7 @@ from .._engine.adapters import Adapters
 from .._engine.drafts import DraftCounts, Speculation
 from .._engine.engine import Engine
 from .._engine.jump_forward import GrammarDrafter
+from .._engine.memory import MOST_CHECKPOINTS
 from .._engine.picker import Picker, with_bias
 from .._engine.prompt import Prompt
 from .._engine.request import Effort, Policy, Report
@@ -53,6 +54,8 @@ class LocalBackend:
             context = loading.load(options, projector.n_ubatch, reserved)
             self.engine = engine = _start(context, options, bool(options["logits_all"]), stack)
             self.model, self.capacity = engine.model, engine.runner.capacity
+            engine.runner.n_keep = options.get("n_keep")
+            engine.runner.memory.most_checkpoints = options.get("ctx_checkpoints", MOST_CHECKPOINTS)
             if options["lora_path"]:
                 engine.adapters.load("default", options["lora_path"], options["lora_scale"])
                 engine.runner.use_adapters(adapters := engine.adapters.mix())

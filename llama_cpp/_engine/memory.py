@@ -9,7 +9,7 @@ from .._native.heads import Heads
 from .request import Request, State, Swapped
 from .sequence import Sequence
 
-_MAX_CHECKPOINTS = 8
+MOST_CHECKPOINTS = 8
 _CHECKPOINT_INTERVAL = 4096
 # Templates often rewrite the last few tokens of a prompt, such as an opening think tag, in the next turn.
 _CHECKPOINT_MARGIN = 4
@@ -20,8 +20,8 @@ _MOST_SEQUENCES_WITH_SNAPSHOTS = 2
 
 
 class Memory:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, most_checkpoints: int = MOST_CHECKPOINTS) -> None:
+        self._context, self.most_checkpoints = context, most_checkpoints
         self._model = model = context.model
         self.shares_cells = not model.is_recurrent and not model.n_swa
         self.needs_checkpoints = model.is_recurrent or bool(model.n_swa and not context.params.swa_full)
@@ -83,7 +83,7 @@ class Memory:
         sequence.adapters = request.adapters.tag
         if request.state is State.QUEUED:
             request.report.cached_tokens = sequence.n
-            if self.needs_checkpoints and request.picker:
+            if self.needs_checkpoints and self.most_checkpoints and request.picker:
                 # Where this prompt left the last one is where the next is likely to leave it too.
                 due = {shared, request.n - _CHECKPOINT_MARGIN, *range(0, request.n, _CHECKPOINT_INTERVAL)}
                 inside_media = {cell for cell in due for span in request.spans if span.start < cell <= span.end}
@@ -93,7 +93,7 @@ class Memory:
         checkpoints = sequence.checkpoints
         if sequence.n in request.checkpoints_due and sequence.n not in checkpoints:
             state = checkpoints[sequence.n] = self._context.read_checkpoint(sequence.index)
-            while len(checkpoints) > min(_MAX_CHECKPOINTS, limits.checkpoint_bytes // len(state)):
+            while len(checkpoints) > min(self.most_checkpoints, limits.checkpoint_bytes // len(state)):
                 # The earliest usually ends a system prompt, so the second goes first.
                 del checkpoints[sorted(checkpoints)[:2][-1]]
 

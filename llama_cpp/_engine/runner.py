@@ -25,6 +25,7 @@ from .memory import Memory
 from .request import Request, State
 from .scheduler import Scheduler
 from .sequence import Sequence
+from .shifting import cells_to_drop
 
 _ROWS_AT_ONCE = 64
 _MOST_REQUESTS_WITH_DRAFTS = 4
@@ -54,6 +55,8 @@ class Runner:
         # Those that the context is set to, if that is known.
         self.adapters: Adapters | None = Adapters()
         self._has_set_adapters = False
+        # If set, a program's own loop goes on when the context is full, and so many leading tokens stay.
+        self.n_keep: int | None = None
         self._batch_cost = BatchCost.of(context.model)
 
     @cached_property
@@ -87,7 +90,8 @@ class Runner:
         resized = (context.n_ctx, context.n_batch) != (self.context.n_ctx, self.context.n_batch)
         scores = vars(self).pop("scores", None) if resized else None
         self.scheduler.change_context(context.n_ctx, context.longest_batch)
-        self.context, self.memory, self.capacity = context, Memory(context), _capacity_of(context)
+        self.context, self.capacity = context, _capacity_of(context)
+        self.memory = Memory(context, self.memory.most_checkpoints)
         self.doubt_adapters()
         if self.logits_all and scores is not None:
             self.take_scores(scores[: self.scheduler.sequences[0].n])
@@ -180,9 +184,25 @@ class Runner:
                 if sequence.index:
                     sequence.logits = None
             else:
-                if request.n > self.capacity:
+                if request.n > self.capacity and not self._shift(request, sequence):
                     request.end("error", self.context_full(request.n))
                 return
+
+    def _shift(self, request: Request, sequence: Sequence) -> bool:
+        """Make room by dropping old tokens, if that is wanted. The sampler goes on as it is."""
+        if self.n_keep is None:
+            return False
+        gap = cells_to_drop(self.capacity, request.n - self.capacity, self.n_keep, request.spans)
+        if request.adapters.start > gap.start:
+            return False  # an activated adapter would lose its place
+        if speculation := request.speculation:  # its drafters know the text as it was
+            request.speculation = None
+            speculation.close(request.ids[: request.n])
+        self.memory.rewind(sequence, min(gap.start, sequence.n))
+        request.spans = [span for span in request.spans if span.end <= gap.start]
+        request.ids[gap.start : request.n - len(gap)] = request.ids[gap.stop : request.n]
+        request.n -= len(gap)
+        return True
 
     def _pick(self, request: Request, logits: Floats) -> None:
         picker = request.picker

@@ -1,18 +1,20 @@
 """What ComfyUI nodes that were written for the fork rely on."""
 
 import inspect
+import pickle
+from itertools import islice
 
 import numpy as np
 import pytest
 from jinja2 import Template
 
 import llama_cpp
-from llama_cpp import ChatTemplateError, Llama, llama_embedding
+from llama_cpp import ChatTemplateError, ContextFullError, Llama, llama_embedding
 from llama_cpp.llama_multimodal import Llava15ChatHandler, MTMDChatHandler, Qwen3VLChatHandler
 from tests.media import chatting
 from tests.media.samples import noise, part
 from tests.support import models
-from tests.support.llamas import load, say
+from tests.support.llamas import cached, complete, letters, load, say, text_of
 
 HISTORY = [
     {"role": "user", "content": "Hi"},
@@ -106,3 +108,47 @@ def test_closing_the_context_and_dropping_the_model_frees_everything():
     llm._ctx.close()
     del llm
     assert llama_cpp.live_handles() == before
+
+
+@pytest.mark.parametrize(("most", "expected"), [(None, 8), (0, 0), (2, 2), (16, 16)])
+def test_ctx_checkpoints_bounds_how_far_a_recurrent_model_can_go_back(most, expected):
+    text = letters(130, 0)
+    with load(models.tiny_hybrid(), ctx_checkpoints=most) as llm, load(models.tiny_hybrid()) as fresh:
+        for length in range(6, 121, 6):
+            say(llm, text[:length], 1)
+        assert len(llm._engine.sequence.checkpoints) == expected
+        response = complete(llm, text[:119] + "Z")
+        assert (cached(response) > 100) == bool(expected)
+        assert text_of(response) == say(fresh, text[:119] + "Z")
+
+
+@pytest.mark.parametrize("model", [models.tiny, models.tiny_hybrid, models.tiny_swa])
+def test_n_keep_lets_eval_and_generate_go_on_in_a_full_context(model):
+    with load(model(), n_ctx=256, n_keep=16) as llm, load(model(), n_ctx=256) as fresh:
+        tokens = llm.tokenize(letters(300, 0).encode())[:270]
+        llm.eval(tokens[:250])
+        llm.eval(tokens[250:])
+        kept = tokens[:16] + tokens[133:]
+        assert llm._input_ids.tolist() == kept
+        fresh.eval(kept)
+        np.testing.assert_allclose(llm.eval_logits, fresh.eval_logits, atol=1e-3)
+        with pytest.raises(ContextFullError):
+            fresh.eval(tokens[:200])
+        with pytest.raises(ContextFullError):
+            llm.eval(tokens)
+        assert llm._input_ids.tolist() == kept
+
+        text = tokens[:250] + list(islice(llm.generate(tokens[:250], temp=0), 20))
+        assert text[257:] == list(islice(fresh.generate(text[:16] + text[136:257], temp=0), 13))
+        next(llm.generate(tokens[:200], temp=0, reset=False))
+        assert llm._input_ids.tolist() == text[:16] + text[229:269] + tokens[:200]
+        assert complete(llm, tokens[:250], 50)["usage"]["total_tokens"] == 256
+
+
+def test_a_shift_drops_a_picture_whole_and_n_keep_survives_pickling():
+    with chatting.load(n_ctx=256, n_keep=4) as original, pickle.loads(pickle.dumps(original)) as llm:
+        chatting.chat(llm, HISTORY)
+        before = llm._input_ids.tolist()
+        llm.eval([70] * (257 - len(before)))
+        assert min(before) < 0 <= min(llm._input_ids)
+        assert llm._input_ids[:4].tolist() == before[:4]
