@@ -17,6 +17,7 @@ from .._engine.prompt import Prompt
 from .._engine.shifting import cells_to_drop
 from .._errors import InvalidArgumentError, NoLogitsError
 from .._native.context import Floats
+from .._native.log import warn_of_loss
 from .._native.params import whole_number
 from .._native.sampler import SamplingOptions
 from . import detour
@@ -30,7 +31,11 @@ def sampling_of(llama: Host, given: Mapping[str, Any]) -> SamplingOptions:
 def evaluate(llama: Host, tokens: Sequence[int], call: Call | None) -> None:
     backend, engine = llama._backend, llama._backend.engine
     if added := backend.model.checked_tokens(tokens):
-        call = begin(llama, call)
+        call, context = begin(llama, call), engine.context
+        if context.params.embeddings and not llama._options["embedding"] and len(added) > context.longest_batch:
+            warn_of_loss(
+                "eval got more than %d tokens, and keeps the embeddings of its last batch only.", context.longest_batch
+            )
         backend.evaluate(_after_shifting(backend, added), call)
     else:
         backend.take_back_draft()

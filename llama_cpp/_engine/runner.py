@@ -75,7 +75,7 @@ class Runner:
 
     def take_scores(self, rows: Floats) -> None:
         """A whole array is used in place of ours: programs swap two of them for each token, and they are large."""
-        is_whole = isinstance(rows, np.ndarray) and (rows.shape, rows.dtype) == (self.scores.shape, np.single)
+        is_whole = isinstance(rows, np.ndarray) and rows.shape == self.scores.shape and rows.dtype == np.single
         if is_whole and rows.flags.writeable:
             self.scores = rows
         else:

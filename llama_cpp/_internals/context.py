@@ -15,6 +15,7 @@ from .owner import Owner
 
 _Result = TypeVar("_Result")
 _LOWEST_ADDRESS = 2**16
+_FORKS_N_BATCH = 2048
 
 
 class _User(Protocol):
@@ -26,7 +27,13 @@ class LlamaContext(Owner):
     _user: _User | None = None
 
     def __init__(self, *, model: LlamaModel, params: raw.llama_context_params, verbose: bool = True) -> None:
-        self._adopt(Context(model._native, params), model, verbose)
+        roomy = raw.llama_context_params.from_buffer_copy(params)
+        if params.embeddings and params.pooling_type <= raw.LLAMA_POOLING_TYPE_NONE:
+            # Only the last batch's rows can be read, and programs written for the fork count on its batch size.
+            roomy.n_batch = max(params.n_batch, min(params.n_ctx, _FORKS_N_BATCH))
+        context = Context(model._native, roomy)
+        context.params = params  # programs edit it, and make the next context from it
+        self._adopt(context, model, verbose)
 
     @classmethod
     def _wrap(cls, context: Context, model: LlamaModel) -> Self:

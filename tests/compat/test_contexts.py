@@ -46,6 +46,20 @@ def test_a_chat_model_becomes_a_text_encoder_and_back(model):
         assert say(llm, prompt) == first
 
 
+def test_a_long_text_has_all_its_embeddings_or_a_warning(caplog):
+    tokens = [70 + index % 50 for index in range(700)]
+    with load(n_ctx=1024) as llm, load(n_ctx=1024, n_batch=1024, embedding=True) as encoder:
+        reopen(llm, embeddings=True)
+        llm.eval(tokens)
+        rows = np.ctypeslib.as_array(llama_cpp.llama_get_embeddings(llm.ctx), (700, llm.n_embd()))
+        np.testing.assert_allclose(rows, encoder.embed([tokens])[0], atol=1e-4)
+        assert "last batch" not in caplog.text
+    with load(models.tiny_swa(), n_ctx=1024) as llm:
+        reopen(llm, embeddings=True)
+        llm.eval(tokens)
+        assert "last batch" in caplog.text
+
+
 def test_the_limits_are_those_of_the_new_context_and_adapters_follow():
     long, options = letters(600, 0), {"lora_path": models.tiny_lora()}
     with load(**options) as llm, load(n_ctx=1024, **options) as fresh:
