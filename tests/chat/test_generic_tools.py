@@ -59,6 +59,13 @@ def test_the_generic_form(options):
         assert choice["message"] == {"role": "assistant", "content": "It is <b>sunny</b> <<tool"}
 
 
+@pytest.mark.parametrize("rambling", ["\nThe result is sunny.", "\n<tool_response>\nSunny", "\n\n<b>Sunny</b>"])
+def test_going_on_after_a_call_does_not_become_another_call(rambling):
+    with load() as llm:
+        choice = say_both_ways(llm, HERMES.rstrip() + rambling, tools=TOOLS)
+    assert (calls(choice), choice["message"]["content"], choice["finish_reason"]) == ([ZURICH], None, "tool_calls")
+
+
 def test_the_generic_grammar_holds_each_tool_to_its_own_schema(tmp_path):
     def tool(name, value):
         parameters = {"properties": {"x": {"$ref": "#/$defs/X"}}, "required": ["x"], "$defs": {"X": {"const": value}}}

@@ -24,6 +24,7 @@ class Dialect:
     opener: str = ""  # what an answer in words begins with
     switch: str = ""  # the marker that ends such an answer when calls follow it
     ending: str = ""  # a stop string that may follow the last call
+    untrained: bool = False  # the model may not know that a reply ends with its calls
 
     def write(self, name: str, arguments: str) -> str:
         return self.before_name + name + self.after_name + arguments + self.after_arguments
@@ -43,6 +44,9 @@ class Dialect:
         rules.append(f"{gbnf.loose(self.after_arguments)}\n")
         more = f"({gbnf.loose(self.separator)} call)*" if self.separator and request.parallel else ""
         ending = f"{gbnf.literal(self.ending)}?" if self.ending else ""
+        if more and self.untrained:
+            # It goes on to invent a result. If only a call could follow, it would make one that it never meant.
+            ending = f"{gbnf.loose(' ')} ({gbnf.word_other_than(self.switch)})?"
         rules.append(f"calls ::= call {more} {ending}\n")
 
         replies = ["calls"]
@@ -91,7 +95,7 @@ class Dialect:
 
 
 # The form that most open models have met in training.
-GENERIC = Dialect('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", switch="<tool_call>")
+GENERIC = Dialect('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", switch="<tool_call>", untrained=True)
 
 
 def _loose(marker: str) -> str:

@@ -29,6 +29,12 @@ def loose(text: str) -> str:
     return r" [ \n]{0,4} ".join(map(literal, re.split(r"\s+", text)))
 
 
+def word_other_than(marker: str) -> str:
+    """The beginning of any other text: up to where it differs from `marker`, and the rest of that word."""
+    differs = (f"{literal(marker[:at])} [^{_escaped(char)} \\n]" for at, char in enumerate(marker))
+    return rf"({' | '.join(differs)}) [^{_escaped(marker[0])} \n]{{0,16}}"
+
+
 def without(marker: str, name: str) -> str:
     """Rules under which `name` is any text free of `marker`, whose first character recurs in it only at once."""
     states = [name, *(f"{name}-{matched}" for matched in range(1, len(marker)))]

@@ -73,16 +73,30 @@ def generic_turn(model: Model, render: ChatFormatter, request: ChatRequest) -> T
     if request.callable and not request.forced:
         # The formatter must not list the tools a second time, with another way to call them.
         request = request.without_tool_keywords()
-        example = GENERIC.write("the tool's name", "its arguments as JSON")
-        rule = "Answer in words when no tool is needed." if request.choice == "auto" else "You must call a tool now."
-        instructions = f"{describe_tools(request)}\n\nTo call a tool, write:\n{example}\n{rule}"
-        request = replace(request, messages=with_instructions(render, request, instructions))
+        request = replace(request, messages=with_instructions(render, request, _instructions(request)))
     return complete_turn(model, turn_from(model, formatted(render, request), request), request)
 
 
+def _instructions(request: ChatRequest) -> str:
+    """Small models are sensitive to every word of this. `tests.benchmarks.tool_tasks` measures a change."""
+    how = "To call a tool, write:\n" + GENERIC.write("the tool's name", "its arguments as JSON")
+    if request.choice != "auto":
+        return f"{describe_tools(request)}\n\n{how}\nYou must call a tool now."
+    has_role = any(message["role"] == "system" for message in request.messages[:1])
+    return (
+        f"{'' if has_role else 'You are a helpful assistant. '}Answer in words, from what you know. "
+        f"Only when the user needs something that one of these tools provides, call it:\n{_listing(request)}\n\n{how}\n"
+        "The result of the call comes back in <tool_response> tags. Never repeat a call. "
+        "When you have the results that you need, give the answer in words."
+    )
+
+
 def describe_tools(request: ChatRequest) -> str:
-    listing = "\n".join(to_json(function, "tools") for function in request.functions)
-    return f"You can call these tools:\n{listing}"
+    return f"You can call these tools:\n{_listing(request)}"
+
+
+def _listing(request: ChatRequest) -> str:
+    return "\n".join(to_json(function, "tools") for function in request.functions)
 
 
 def with_instructions(render: ChatFormatter, request: ChatRequest, instructions: str) -> list[Message]:
