@@ -72,26 +72,27 @@ class Entry(NamedTuple):
 
 def entries(folder: Path) -> Generator[Entry, None, None]:
     """The least recently used first."""
-    if not (folder / "cache.db").is_file():
-        raise StateError(f"{str(folder)!r} has no cache.db, so it is not a disk cache of llama-cpp-python.")
-    with tempfile.TemporaryDirectory() as scratch:
-        # Even to read, SQLite writes beside a database. The newest entries may be in its log alone.
-        for name in ("cache.db", "cache.db-wal"):
-            if (folder / name).is_file():
-                shutil.copyfile(folder / name, Path(scratch, name))
-        try:
+    try:
+        if not (folder / "cache.db").is_file():
+            raise StateError(f"{str(folder)!r} has no cache.db, so it is not a disk cache of llama-cpp-python.")
+        with tempfile.TemporaryDirectory() as scratch:
+            # Even to read, SQLite writes beside a database. The newest entries may be in its log alone.
+            for name in ("cache.db", "cache.db-wal"):
+                if (folder / name).is_file():
+                    shutil.copyfile(folder / name, Path(scratch, name))
             with closing(sqlite3.connect(Path(scratch, "cache.db"))) as database:
-                database.execute("PRAGMA trusted_schema = OFF")
-                if not database.execute(
-                    "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = 'Cache'"
-                ).fetchone():
-                    raise sqlite3.DatabaseError("it has no table of entries")
-                for row in database.execute(
-                    "SELECT rowid, key, filename, value FROM Cache ORDER BY access_time, rowid"
-                ):
-                    yield Entry(folder, *row)
-        except sqlite3.Error as error:
-            raise StateError(f"The cache.db in {str(folder)!r} cannot be read: {str(error)!a}.") from None
+                yield from (Entry(folder, *row) for row in _rows(database))
+    except (sqlite3.Error, OSError, UnicodeDecodeError) as error:  # SQLite's message may quote the damaged bytes
+        reason = error.object.decode(errors="replace") if isinstance(error, UnicodeDecodeError) else str(error)
+        raise StateError(f"The cache.db in {str(folder)!r} cannot be read: {reason!a:.300}.") from None
+
+
+def _rows(database: sqlite3.Connection) -> sqlite3.Cursor:
+    database.text_factory = lambda text: text.decode(errors="replace")
+    database.execute("PRAGMA trusted_schema = OFF")
+    if not database.execute("SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = 'Cache'").fetchone():
+        raise sqlite3.DatabaseError("it has no table of entries")
+    return database.execute("SELECT rowid, key, filename, value FROM Cache ORDER BY access_time, rowid")
 
 
 def _described(data: Any) -> Any:

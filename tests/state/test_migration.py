@@ -166,3 +166,23 @@ def test_what_is_no_old_cache_is_an_error(tmp_path, cache):
         (tmp_path / "cache.db").write_bytes(content)
         with pytest.raises(StateError, match="cannot be read"):
             cache.migrate_from(tmp_path)
+
+
+def test_a_damaged_schema_is_an_error_whatever_bytes_it_has(old, cache):
+    execute(old, "PRAGMA wal_checkpoint(TRUNCATE)")
+    (old / "cache.db").write_bytes((old / "cache.db").read_bytes().replace(b"CREATE TABLE", b"CREATE T\xffBLE"))
+    with pytest.raises(StateError, match="cannot be read"):
+        cache.migrate_from(old)
+
+
+def test_a_file_name_that_is_not_utf8_costs_only_its_entry(old, cache):
+    execute(old, "UPDATE Cache SET filename = CAST(x'ff' AS TEXT) WHERE rowid = 2")
+    with pytest.warns(RuntimeWarning, match="Entry 2 .* missing"):
+        assert cache.migrate_from(old) == 2
+
+
+@pytest.mark.skipif(not os.path.isfile("/proc/self/mem"), reason="needs a file that not even root can read")
+def test_a_database_that_cannot_be_read_is_an_error(tmp_path, cache):
+    (tmp_path / "cache.db").symlink_to("/proc/self/mem")
+    with pytest.raises(StateError, match="cannot be read"):
+        cache.migrate_from(tmp_path)
