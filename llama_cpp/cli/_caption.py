@@ -138,6 +138,9 @@ def _caption(llm: Llama, names: list[str], total: int, arguments: Namespace, wri
                 raise _sidecars.NotWritten("The model said nothing. Try another --prompt.")
             with writing, tqdm.external_write_mode():
                 write(name, _framed(arguments.prefix, text, arguments.suffix))
+                # Nobody reads these files before training on them, and the next run skips them.
+                if arguments.sidecar and reply["choices"][0]["finish_reason"] == "length":
+                    report(f"{name}: The caption is cut off. Raise --max-tokens or --n-ctx, and pass --overwrite.")
         except (MediaError, ContextLengthError, _sidecars.NotWritten) as error:
             with writing, tqdm.external_write_mode():
                 report(f"{name}: {error}")

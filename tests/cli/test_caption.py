@@ -124,6 +124,12 @@ def test_sidecars_are_written_where_none_is_and_replaced_only_on_request(folder)
     assert sidecars(folder) == {name: f"one line\\x1b {text} sks" for name, text in expected.items()}
 
 
+def test_sidecars_that_were_cut_off_are_named(folder):
+    lines = run(*words(folder, "--sidecar", "--max-tokens", 5)).stderr.splitlines()
+    assert sorted(line.split(": ")[1] for line in lines if "--max-tokens" in line) == NAMES
+    assert len(sidecars(folder)) == len(NAMES)
+
+
 def test_a_suffix_with_punctuation_replaces_the_full_stop():
     assert _framed("ohwx ", "A dog.", ", sketch") == "ohwx A dog, sketch"
     assert _framed("", "A dog.", " sketch") == _framed("", "A dog.", "sketch") == "A dog. sketch"
