@@ -68,6 +68,22 @@ def test_an_assigned_template_gets_the_handlers_system_message_and_variables(kin
         assert prompt_of(llm) == "<s>" + "[S]" * (kind is Llava15ChatHandler) + "[Hi][Yes][A□B]?"
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "[{{ messages[-1].content }}]",
+        "{% for m in messages %}[{{ m.content }}]{% endfor %}{{ ending.strip() }}",
+        "{% for m in messages %}[{{ m.content if m.content is string else m.content | tojson }}]{% endfor %}",
+    ],
+    ids=["one turn", "needs a variable", "as JSON"],
+)
+def test_an_assigned_template_never_prints_a_list_of_parts(source):
+    with with_handler(MTMDChatHandler) as llm:
+        llm.chat_handler.chat_template, llm.chat_handler.extra_template_arguments = Template(source), {"ending": ""}
+        assert "type" not in chatting.prompt_text(llm, HISTORY)
+        assert prompt_of(llm).endswith("[A□B]")
+
+
 def test_a_template_that_cannot_work_is_an_error():
     with with_handler(MTMDChatHandler) as llm:
         for template, error in [
@@ -78,6 +94,13 @@ def test_a_template_that_cannot_work_is_an_error():
             llm.chat_handler.chat_template = template
             with pytest.raises(error, match="template"):
                 chatting.chat(llm, HISTORY)
+
+
+def test_an_assigned_template_can_refuse_in_its_own_words():
+    with with_handler(MTMDChatHandler) as llm:
+        llm.chat_handler.chat_template = Template("{{ raise_exception('No system role') }}")
+        with pytest.raises(ChatTemplateError, match="No system role"):
+            chatting.chat(llm, HISTORY)
 
 
 def test_the_embedding_module_has_the_pooling_types():

@@ -44,7 +44,7 @@ def strftime_now(f: str) -> str:
     return datetime.now().strftime(f)
 
 
-def _refuse(message: str) -> NoReturn:
+def refuse(message: str) -> NoReturn:
     raise ChatTemplateError(message)
 
 
@@ -72,7 +72,7 @@ def compiled(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[generation_tag(), "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = tojson
-    environment.globals.update(raise_exception=_refuse, strftime_now=strftime_now)
+    environment.globals.update(raise_exception=refuse, strftime_now=strftime_now)
     try:
         return environment.from_string(source.lstrip(BYTE_ORDER_MARK))
     except TemplateSyntaxError as error:

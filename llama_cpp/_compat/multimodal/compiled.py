@@ -1,45 +1,61 @@
 """Renders a compiled template that a program has assigned to `handler.chat_template`.
 
-Its text is not known, so one trial conversation shows which form of content it prints.
+Its text is not known, so trial conversations show which form of content it prints.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from ..._chat.messages import MEDIA_MARKER, Message, parts_of, text_of
 from ..._chat.multimodal.parts import item_of, map_parts
 from ..._chat.templates.formatter import ChatFormatter, ChatFormatterResponse
-from ..._chat.templates.jinja import rendered_by, strftime_now
+from ..._chat.templates.jinja import refuse, rendered_by, strftime_now
 from ..._errors import ChatTemplateError
 
 _WORDS, _CAPTION, _PICTURE = "7f3a9c", "5b1d8e", "2c6e4a"
-_TRIAL: list[Message] = [
-    {"role": "user", "content": _WORDS},
-    {"role": "assistant", "content": "a"},
-    {
-        "role": "user",
-        "content": [{"type": "image_url", "image_url": {"url": _PICTURE}}, {"type": "text", "text": _CAPTION}],
-    },
+_DUMPED = "9e0b7d"  # only a template that prints whole parts, as Python or as JSON, shows this
+_HELPERS = {"raise_exception": refuse, "strftime_now": strftime_now}
+_QUESTION: Message = {
+    "role": "user",
+    "content": [
+        {"type": "image_url", "image_url": {"url": _PICTURE}},
+        {"type": "text", "text": _CAPTION, "x": _DUMPED},
+    ],
+}
+# Each with the texts that have to be printed. A template for captions may take no history, or only a system message.
+_TRIALS: list[tuple[list[Message], list[str]]] = [
+    ([{"role": "user", "content": _WORDS}, {"role": "assistant", "content": "a"}, _QUESTION], [_WORDS, _CAPTION]),
+    ([{"role": "system", "content": _WORDS}, _QUESTION], [_WORDS, _CAPTION]),
+    ([_QUESTION], [_CAPTION]),
 ]
+_Form = Callable[[Message], Message]
 
 
 def formatter_of(template: Any, eos_token: str, bos_token: str) -> ChatFormatter:
     defaults = {"add_generation_prompt": True, "eos_token": eos_token, "bos_token": bos_token}
+    helpers = {name: helper for name, helper in _HELPERS.items() if name not in getattr(template, "globals", ())}
 
-    def render(form: Callable[[Message], Message], /, *, messages: list[Message], **variables: Any) -> str:
-        variables = {"strftime_now": strftime_now, **defaults, **variables}
-        return rendered_by(lambda: template.render(messages=[*map(form, messages)], **variables))
+    def format_chat(*, messages: list[Message], **given: Any) -> ChatFormatterResponse:
+        variables = {**helpers, **defaults, **given}
 
-    def suits(form: Callable[[Message], Message]) -> bool:
+        def render(form: _Form, messages: list[Message]) -> str:
+            return rendered_by(lambda: template.render(messages=[*map(form, messages)], **variables))
+
+        return ChatFormatterResponse(render(_suitable_form(render), messages))
+
+    return format_chat
+
+
+def _suitable_form(render: Callable[[_Form, list[Message]], str]) -> _Form:
+    for (messages, texts), form in product(_TRIALS, (_as_given, _with_media_as_text, _as_parts, _as_string)):
         with suppress(ChatTemplateError):
-            prompt = render(form, messages=_TRIAL)
-            places = prompt.count(_PICTURE) + prompt.count("<__media__>")
-            return places == 1 and _WORDS in prompt and _CAPTION in prompt and f"{_CAPTION}'}}" not in prompt
-        return False
-
-    form = next(filter(suits, (_as_given, _with_media_as_text, _as_parts, _as_string)), _as_given)
-    return lambda **variables: ChatFormatterResponse(render(form, **variables))
+            prompt = render(form, messages)
+            has_one_place = prompt.count(_PICTURE) + prompt.count("<__media__>") == 1
+            if has_one_place and _DUMPED not in prompt and all(text in prompt for text in texts):
+                return form
+    return _as_given
 
 
 def _as_given(message: Message) -> Message:
