@@ -184,17 +184,20 @@ class Runner:
                 if sequence.index:
                     sequence.logits = None
             else:
-                if request.n > self.capacity and not self._shift(request, sequence):
-                    request.end("error", self.context_full(request.n))
+                if request.n > self.capacity:
+                    try:
+                        self._shift(request, sequence)
+                    except ContextFullError as error:
+                        request.end("error", error.with_traceback(None))
                 return
 
-    def _shift(self, request: Request, sequence: Sequence) -> bool:
-        """Make room by dropping old tokens, if that is wanted. The sampler goes on as it is."""
+    def _shift(self, request: Request, sequence: Sequence) -> None:
+        """Make room by dropping old tokens, or raise. The sampler goes on as it is."""
         if self.n_keep is None:
-            return False
+            raise self.context_full(request.n)
         gap = cells_to_drop(self.capacity, request.n - self.capacity, self.n_keep, request.spans)
         if request.adapters.start > gap.start:
-            return False  # an activated adapter would lose its place
+            raise self.context_full(request.n)  # an activated adapter would lose its place
         if speculation := request.speculation:  # its drafters know the text as it was
             request.speculation = None
             speculation.close(request.ids[: request.n])
@@ -202,7 +205,6 @@ class Runner:
         request.spans = [span for span in request.spans if span.end <= gap.start]
         request.ids[gap.start : request.n - len(gap)] = request.ids[gap.stop : request.n]
         request.n -= len(gap)
-        return True
 
     def _pick(self, request: Request, logits: Floats) -> None:
         picker = request.picker

@@ -1,5 +1,6 @@
 """Context shifting: which tokens go when a text outgrows the context."""
 
+from .._errors import ContextFullError
 from .prompt import MediaSpan
 
 
@@ -8,7 +9,11 @@ def cells_to_drop(n_past: int, n_excess: int, n_keep: int, spans: list[MediaSpan
 
     What comes after the gap is evaluated again, which media cannot be. So the gap grows to the end of the last media.
     """
-    start = min(n_keep, n_past - n_excess)
-    stop = start + max(n_excess, (n_past - start) // 2)
-    behind = [span for span in spans if start < span.end <= n_past]
-    return range(min([start, *(span.start for span in behind)]), max([stop, *(span.end for span in behind)]))
+    if n_keep + n_excess > n_past:
+        raise ContextFullError(
+            f"The new tokens do not fit the context window beside the first {n_keep}, which n_keep protects. "
+            "Lower n_keep, call reset(), or raise n_ctx."
+        )
+    stop = n_keep + max(n_excess, (n_past - n_keep) // 2)
+    behind = [span for span in spans if n_keep < span.end <= n_past]
+    return range(min([n_keep, *(span.start for span in behind)]), max([stop, *(span.end for span in behind)]))

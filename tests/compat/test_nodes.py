@@ -168,6 +168,21 @@ def test_n_keep_lets_eval_and_generate_go_on_in_a_full_context(model):
         assert complete(llm, tokens[:250], 50)["usage"]["total_tokens"] == 256
 
 
+def test_the_kept_tokens_are_never_dropped():
+    tokens = [70 + index % 50 for index in range(250)]
+    with load(n_ctx=256, n_keep=200) as llm:
+        llm.eval(tokens)
+        with pytest.raises(ContextFullError, match="n_keep"):
+            llm.eval(tokens[:57])
+        llm.eval(tokens[:56])
+        assert llm._input_ids.tolist() == tokens[:200] + tokens[:56]
+    with load(n_ctx=256, n_keep=256) as llm:
+        said = []
+        with pytest.raises(ContextFullError, match="n_keep"):
+            said.extend(islice(llm.generate(tokens, temp=0), 20))
+        assert len(said) == 7
+
+
 def test_a_shift_drops_a_picture_whole_and_n_keep_survives_pickling():
     with chatting.load(n_ctx=256, n_keep=4) as original, pickle.loads(pickle.dumps(original)) as llm:
         chatting.chat(llm, HISTORY)
