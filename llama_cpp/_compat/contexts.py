@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+from .._engine.adapters import Adapters
 from .._errors import InvalidArgumentError
 from .._internals import LlamaContext
 from .._native.context import Context
@@ -62,6 +63,9 @@ class _User:
         engine.context = new  # first, since an engine whose context is closed runs nothing
         try:
             engine.exclusively(engine.runner.switch_to, new)
+            if engine.adapters.has_unloaded:
+                # It may still be set to that one, and would take a new adapter at the same address for it.
+                engine.exclusively(engine.runner.use_adapters, Adapters())
         finally:
             engine.context = current = engine.runner.context
             llama._backend.capacity, llama._n_ctx = engine.runner.capacity, current.n_ctx

@@ -66,6 +66,7 @@ class AdapterShelf:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._loaded: dict[str, _Loaded] = {}
+        self.has_unloaded = False
 
     def names(self) -> list[str]:
         return list(self._loaded)
@@ -84,6 +85,7 @@ class AdapterShelf:
         self._loaded[name] = _Loaded(handle, file_identity(os.fspath(path)), scale, invocation)
 
     def unload(self, name: str) -> None:
+        self.has_unloaded = True
         self._named(name).handle.close()
         del self._loaded[name]
 

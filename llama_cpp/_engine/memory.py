@@ -24,7 +24,7 @@ class Memory:
         self._context, self.most_checkpoints = context, most_checkpoints
         self._model = model = context.model
         self.shares_cells = not model.is_recurrent and not model.n_swa
-        self.needs_checkpoints = model.is_recurrent or bool(model.n_swa and not context.params.swa_full)
+        self.needs_checkpoints = model.is_recurrent or bool(model.n_swa and not context.made_with.swa_full)
         self.heads: Heads | None = None
         self._cuts_anywhere = not model.is_recurrent
         # The sequences whose last tokens llama.cpp can still take back from their recurrent state, given `n_rs_seq`.

@@ -87,6 +87,8 @@ class Runner:
             request.end("error", EngineError("The model was given another context during this call."))
             request.release()
             self.scheduler.retire(request, time.monotonic())
+        if self._has_set_adapters and not self.context.handle.closed:
+            self.use_adapters(Adapters())  # they may be unloaded while the program still uses that context
         resized = (context.n_ctx, context.n_batch) != (self.context.n_ctx, self.context.n_batch)
         scores = vars(self).pop("scores", None) if resized else None
         self.scheduler.change_context(context.n_ctx, context.longest_batch)

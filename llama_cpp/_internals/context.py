@@ -30,7 +30,8 @@ class LlamaContext(Owner):
         roomy = raw.llama_context_params.from_buffer_copy(params)
         if params.embeddings and params.pooling_type <= raw.LLAMA_POOLING_TYPE_NONE:
             # Only the last batch's rows can be read, and programs written for the fork count on its batch size.
-            roomy.n_batch = max(params.n_batch, min(params.n_ctx, _FORKS_N_BATCH))
+            roomy.n_batch = max(params.n_batch, min(params.n_ctx or _FORKS_N_BATCH, _FORKS_N_BATCH))
+            roomy.n_ubatch = min(params.n_ubatch or params.n_batch, params.n_batch)  # the compute buffer grows with it
         context = Context(model._native, roomy)
         context.params = params  # programs edit it, and make the next context from it
         self._adopt(context, model, verbose)
@@ -123,7 +124,7 @@ class LlamaContext(Owner):
     def kv_cache_seq_cp(self, seq_id_src: int, seq_id_dst: int, p0: int, p1: int) -> None:
         source, target = self._sequence(seq_id_src), self._sequence(seq_id_dst)
         last_cell = self._call(raw.llama_n_ctx_seq) - 1
-        if source != target and not self.params.kv_unified and (p0 > 0 or 0 < p1 < last_cell):
+        if source != target and not self._native.made_with.kv_unified and (p0 > 0 or 0 < p1 < last_cell):
             raise InvalidArgumentError("Without kv_unified only whole sequences can be copied. Pass -1 for p0 and p1.")
         self._on_memory(raw.llama_memory_seq_cp, source, target, p0, p1)
 

@@ -59,7 +59,7 @@ def _store(address: int, out: int, *_: object) -> None:
 
 def _identity(context: int) -> tuple[object, ...]:
     getters = raw.llama_get_memory, raw.llama_n_ctx, raw.llama_n_batch, raw.llama_n_ubatch, raw.llama_n_seq_max
-    return tuple(getter(context) for getter in getters)
+    return tuple(getter(context) for getter in (*getters, raw.llama_pooling_type, raw.llama_get_causal_attn))
 
 
 class Context:
@@ -71,6 +71,8 @@ class Context:
         With an `address` it takes over that context, which a program made.
         """
         self.model, self.params = model, params
+        # Programs edit `params`, and make their next context from it.
+        self.made_with = raw.llama_context_params.from_buffer_copy(params)
         self.cancel = Flag()
         self.written_bytes: int | None = None  # what generating on a CPU uses of the compute buffer, if that is known
         try:

@@ -30,7 +30,10 @@ class LayerReader:
         # llama.cpp drops the rows that yield no output, but only within the last layer.
         self._outputs_all = not in_order or index == model.ask(raw.llama_model_n_layer)
 
-        params = raw.llama_context_params.from_buffer_copy(ordinary.params)
+        params = raw.llama_context_params.from_buffer_copy(ordinary.made_with)
+        params.attention_type = (
+            raw.LLAMA_ATTENTION_TYPE_CAUSAL if ordinary.is_causal else raw.LLAMA_ATTENTION_TYPE_NON_CAUSAL
+        )
         params.n_batch = params.n_ubatch = min(ordinary.n_ubatch, _LONGEST_BATCH) if in_order else len(tokens)
         params.n_ctx, params.n_seq_max, params.n_rs_seq = max(len(tokens), params.n_batch), 1, 0
         params.n_outputs_max = 0 if self._outputs_all else 1

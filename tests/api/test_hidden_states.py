@@ -151,3 +151,10 @@ def test_abort_and_close_end_it_and_free_its_context():
             with pytest.raises(kind):
                 llm.hidden_states(TEXT)
             same(alive(), left)
+
+
+def test_params_that_are_edited_for_another_context_do_not_count():
+    with load() as llm:
+        before = llm.hidden_states(TEXT)
+        llm.context_params.rope_freq_base, llm.context_params.attention_type = 100, 1
+        assert np.array_equal(llm.hidden_states(TEXT), before)

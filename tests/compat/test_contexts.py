@@ -5,9 +5,10 @@ import pytest
 
 import llama_cpp
 from llama_cpp import ClosedError, EngineError, InvalidArgumentError
-from llama_cpp._internals import LlamaContext
+from llama_cpp._internals import LlamaBatch, LlamaContext
 from tests.media import chatting
 from tests.media.samples import noise, part, user
+from tests.safety.support import in_child
 from tests.support import models
 from tests.support.llamas import complete, letters, load, say
 
@@ -148,3 +149,68 @@ def test_a_switch_that_cannot_work_is_refused_and_changes_nothing():
             say(llm, "ABC", logits_processor=lambda *_: setattr(llm, "_ctx", owned))
         llm._ctx = None
         assert say(llm, "ABC") == say(parallel, "ABC") == first
+
+
+@in_child
+def test_a_context_that_was_set_aside_does_not_keep_an_unloaded_adapter():
+    with load() as llm, load(lora_path=models.tiny_lora(1)) as fresh:
+        first, second = llm._ctx.ctx, llama_cpp.llama_init_from_model(llm.model, llm.context_params)
+        fresh.eval([70, 71, 72])
+        for _ in range(3):  # the new adapter nearly always gets the old one's address
+            llm.load_lora("style", models.tiny_lora(0), 1.0)
+            llm.reset()
+            llm.eval([70, 71, 72])
+            llm._ctx.ctx = second
+            llm.unload_lora("style")
+            llm.load_lora("style", models.tiny_lora(1), 1.0)
+            llm._ctx.ctx = first
+            llm.reset()
+            llm.eval([70, 71, 72])
+            np.testing.assert_allclose(llm.eval_logits, fresh.eval_logits, atol=1e-3)
+            llm.unload_lora("style")
+        llama_cpp.llama_free(second)
+
+
+@in_child
+def test_a_context_that_was_left_can_be_used_after_its_adapter_is_unloaded():
+    with load(lora_path=models.tiny_lora()) as llm, load() as plain:
+        llm.eval([70, 71, 72])
+        plain.eval([70, 71, 72])
+        left, llm._ctx = llm._ctx, new_context(llm)
+        llm.unload_lora("default")
+        left.kv_cache_clear()
+        batch = LlamaBatch(n_tokens=3, embd=0, n_seq_max=1)
+        batch.set_batch([70, 71, 72], 0, False)
+        left.decode(batch)
+        np.testing.assert_allclose(left.get_logits_ith(-1)[: llm.n_vocab()], plain.eval_logits[-1], atol=1e-3)
+        batch.close()
+
+
+@in_child
+def test_a_new_context_at_the_old_address_has_its_own_pooling_and_attention():
+    with load(embedding=True) as llm:
+        for pooling, attention in [(1, 0), (3, 0), (3, 1), (0, 1), (0, 0)]:
+            with load(embedding=True, pooling_type=pooling, attention_type=attention) as fresh:
+                expected = fresh.embed("ABC"), fresh.hidden_states("ABC")
+            for _ in range(2):  # the second gets the address of the first
+                llama_cpp.llama_free(llm._ctx.ctx)
+                llm._ctx.ctx = llama_cpp.llama_init_from_model(llm.model, llm.context_params)
+            llama_cpp.llama_free(llm._ctx.ctx)
+            llm.context_params.pooling_type, llm.context_params.attention_type = pooling, attention
+            llm._ctx.ctx = llama_cpp.llama_init_from_model(llm.model, llm.context_params)
+            np.testing.assert_allclose(llm.embed("ABC"), expected[0], atol=1e-4)
+            np.testing.assert_allclose(llm.hidden_states("ABC"), expected[1], atol=1e-4)
+
+
+def test_hidden_states_have_the_attention_of_a_pointer_that_was_made_with_other_params():
+    with load(embedding=True) as llm, load(embedding=True, attention_type=1) as fresh:
+        old, llm._ctx.ctx = llm._ctx.ctx, llama_cpp.llama_init_from_model(llm.model, fresh.context_params)
+        llama_cpp.llama_free(old)
+        np.testing.assert_allclose(llm.hidden_states("ABC"), fresh.hidden_states("ABC"), atol=1e-4)
+
+
+@pytest.mark.parametrize(("n_ctx", "n_ubatch"), [(0, 64), (4096, 0), (4096, 512)])
+def test_a_context_for_embeddings_gets_a_longer_batch_but_no_longer_micro_batch(n_ctx, n_ubatch):
+    with load() as llm:
+        context = new_context(llm, embeddings=True, n_ctx=n_ctx, n_batch=64, n_ubatch=n_ubatch)
+        assert (llama_cpp.llama_n_batch(context.ctx), llama_cpp.llama_n_ubatch(context.ctx)) == (2048, 64)
