@@ -74,6 +74,7 @@ class AsyncLlama:
     eval_logits: deque[list[float]]
     last_speculative_stats: dict[str, float]
     is_hybrid: bool
+    is_sleeping: bool
     model: int
     ctx: int
     _threads: Threads | None = None
@@ -119,6 +120,11 @@ class AsyncLlama:
         """Free the model. Calls in flight raise `ClosedError`."""
         await Threads(1).run(self.llama.close, Call())
 
+    async def sleep(self) -> None:
+        """Free the model's memory until `wake` or the next call. It waits for running calls and open streams."""
+        call = Call()
+        await Threads(1).run(functools.partial(call_method, self.llama, "sleep", call), call)
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -139,7 +145,7 @@ class AsyncLlama:
         """
         from ._agent.loop import ToolLoop
 
-        loop = ToolLoop(messages, tools, max_rounds, options, self.llama._engine.watch(Call()))
+        loop = ToolLoop(messages, tools, max_rounds, options, self.llama._residence.watch(Call()))
         return await loop.run_async(functools.partial(self._run, "create_chat_completion"))
 
     render_chat, count_tokens = _awaited(Llama.render_chat), _awaited(Llama.count_tokens)
@@ -154,6 +160,7 @@ class AsyncLlama:
     load_lora, unload_lora = _awaited(Llama.load_lora), _awaited(Llama.unload_lora)
     list_loras, n_ctx, pooling_type = _awaited(Llama.list_loras), _awaited(Llama.n_ctx), _awaited(Llama.pooling_type)
     memory_usage, hidden_states = _awaited(Llama.memory_usage), _awaited(Llama.hidden_states)
+    wake = _awaited(Llama.wake)
     n_vocab, n_embd = _awaited(Llama.n_vocab), _awaited(Llama.n_embd)
     token_bos, token_eos = _awaited(Llama.token_bos), _awaited(Llama.token_eos)
 
@@ -249,7 +256,7 @@ class AsyncLlama:
     async def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if self._threads is None or self._threads.loop is not asyncio.get_running_loop():
             self._threads = Threads(self.llama.n_parallel + _CALLS_WAITING_IN_THREADS)
-        call = self.llama._engine.watch(Call())
+        call = self.llama._residence.watch(Call())
         return await self._threads.run(functools.partial(call_method, self.llama, name, call, *args, **kwargs), call)
 
 

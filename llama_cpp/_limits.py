@@ -28,6 +28,7 @@ class Limits:
         encoder_cache_bytes: Memory for encoded media. Beyond it the oldest are dropped.
         swap_bytes: Memory for the state of paused requests. One that does not fit is evaluated again when it resumes.
         checkpoint_bytes: Memory for the points that a recurrent or sliding-window sequence can go back to.
+        sleep_bytes: Memory for what a sleeping model has evaluated. What does not fit is evaluated again.
     """
 
     image_pixels: int = 128_000_000
@@ -52,6 +53,7 @@ class Limits:
     encoder_cache_bytes: int = 256 * 2**20
     swap_bytes: int = 2**30
     checkpoint_bytes: int = 2**30
+    sleep_bytes: int = 2**30
 
 
 limits = Limits()

@@ -17,7 +17,7 @@ from . import _internals
 from . import llama_cpp as raw
 from . import llama_types as types
 from ._call import Call, MediaAccess
-from ._compat import batch, chat, completion, contexts, fork, stateful
+from ._compat import batch, chat, completion, contexts, fork, reloading, stateful
 from ._compat.choices import with_choices
 from ._compat.detour import call_method
 from ._compat.handlers import LlamaChatCompletionHandler
@@ -36,6 +36,7 @@ from ._compat.keywords import (
     public_signature,
     with_further,
 )
+from ._compat.residence import Residence, members_wake_it
 from ._core import drafting, embedding, footprint, hidden
 from ._core.footprint import DeviceMemory, MemoryUsage
 from ._core.local import LocalBackend
@@ -47,10 +48,11 @@ from ._engine.callbacks import (
     StoppingCriteria,
     StoppingCriteriaList,
 )
+from ._engine.engine import Engine
 from ._engine.logprobs import log_softmax
 from ._engine.sequence import common_prefix
 from ._engine.state import LlamaState
-from ._locks import cached_property, fork_safe_lock
+from ._locks import cached_property
 from ._native import log
 from ._native.context import Floats, Ids
 from ._native.params import whole_number
@@ -89,8 +91,10 @@ _Prompt = str | Sequence[int]
 _Messages = Sequence[types.ChatCompletionRequestMessage | dict[str, str]]
 _Answer = TypeVar("_Answer")
 _Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
+_WORK_IN_SLEEP = {"abort", "close", "is_sleeping", "list_loras", "memory_usage", "set_cache", "set_seed", "sleep"}
 
 
+@members_wake_it(but=_WORK_IN_SLEEP)
 class Llama:
     """A model and its context. Any number of threads may share one; `close()`, `with` or `del` frees it.
 
@@ -175,6 +179,7 @@ class Llama:
         n_rs_seq: int = 0,
         jump_forward: bool | None = None,
         overflow: Overflow = "error",
+        idle_timeout: float | None = None,
         **kwargs: Any,
     ) -> None:
         """Load a GGUF model and, with `mmproj_path`, the projector that lets it see or hear.
@@ -247,6 +252,7 @@ class Llama:
             jump_forward: Evaluate the text that a grammar forces in batches. None is on, unless `flash_attn` is False.
             overflow: What a chat does when it outgrows the context, unless its call says otherwise: "error" raises,
                 and "drop_oldest" leaves out the oldest turns.
+            idle_timeout: Seconds without a call after which the model goes to `sleep`. None keeps it awake.
             **kwargs: The fork's `embeddings`, `flash_attn_type`, `load_mode`, `log_filters`, `ctx_checkpoints` and
                 `n_keep`. Any other is logged and ignored.
 
@@ -254,7 +260,8 @@ class Llama:
             ModelLoadError: A file is missing or damaged, or does not fit the memory.
             InvalidArgumentError: An option has a value that cannot work.
         """
-        self._stack, self._closing = ExitStack(), fork_safe_lock()
+        self._stack = ExitStack()
+        self._residence = Residence(self._stack, idle_timeout)
         # What unpickling passes here again.
         self._options: dict[str, Any] = dict(  # noqa: C408
             model_path=model_path, mmproj_path=mmproj_path, n_gpu_layers=n_gpu_layers, split_mode=split_mode,
@@ -271,6 +278,7 @@ class Llama:
             chat_template=chat_template, chat_template_kwargs=chat_template_kwargs, image_min_tokens=image_min_tokens,
             image_max_tokens=image_max_tokens, cpu_moe=cpu_moe, n_cpu_moe=n_cpu_moe, rpc_servers=rpc_servers,
             speculative=speculative, load_mtp=load_mtp, n_rs_seq=n_rs_seq, jump_forward=jump_forward, overflow=overflow,
+            idle_timeout=idle_timeout,
         )  # fmt: skip
         log.set_verbosity(bool(verbose) if verbosity is None else verbosity)
         fork.take_other_keywords(kwargs, self._options, Llama.__init__)
@@ -283,10 +291,12 @@ class Llama:
         options = {**self._options, "progress_callback": progress_callback}
         config = self._options["speculative"] = drafting.take_config(options, draft_model)
         try:
-            self._backend = LocalBackend(options, config, drafter_of(self), chat.projector_needs(options, chat_handler))
-            self._stack.callback(self._backend.close)
-            self._engine = self._backend.engine
+            backend, reload = reloading.load(
+                options, config, drafter_of(self), chat.projector_needs(options, chat_handler)
+            )
+            self._residence.settle(backend, reload, self._after_waking)
             model, context = self._engine.model, self._engine.context
+            self._vocabulary = _internals.LlamaModel._wrap(model)
             self.model_path, self.metadata, self.numa = model.path, model.metadata, int(numa or 0)
             self.model_params, self.context_params = model.params, context.params
             self.n_batch: int = context.params.n_batch
@@ -297,6 +307,7 @@ class Llama:
             self.tokenizer_: BaseLlamaTokenizer = tokenizer or LlamaTokenizer(self)
             chat.set_up(self, options)
             self._own_handler = None if mmproj_path is None else self.chat_handler
+            self._residence.start_timer()
         except BaseException:
             self.close()
             raise
@@ -342,13 +353,10 @@ class Llama:
 
     def close(self) -> None:
         """Free the projector, the context and the model. Calls in flight on other threads raise `ClosedError`."""
-        if engine := getattr(self, "_engine", None):
-            engine.stop()
-        with self._closing:
-            self._stack.close()
+        self._residence.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_closing"):
+        if hasattr(self, "_residence"):
             self.close()
 
     def __enter__(self) -> Self:
@@ -372,14 +380,42 @@ class Llama:
 
         Completions return their text so far, with the `finish_reason` "abort". Other calls raise `CancelledError`.
         """
-        self._engine.abort()
+        self._residence.abort()
+
+    @public_signature()
+    def sleep(self, *, _call: Call | None = None) -> None:
+        """Free the weights, the context and the projector, until `wake` or the next call.
+
+        The settings and adapters stay, and so does what was evaluated, up to `limits.sleep_bytes`. It waits until no
+        call runs and no stream is open.
+
+        Raises:
+            EngineError: One of those belongs to the calling thread.
+        """
+        self._residence.sleep(_call or Call())
+
+    def wake(self) -> None:
+        """Load a sleeping model now, and not at its next call. If that fails it sleeps on, and can be tried again.
+
+        Raises:
+            ModelLoadError: A file is gone or has changed, or does not fit the memory.
+        """
+        self._backend.engine.check_open()
+
+    @property
+    def is_sleeping(self) -> bool:
+        """Whether the next call has to load the model."""
+        return self._residence.kept is not None
 
     def memory_usage(self) -> MemoryUsage:
         """The bytes that this model holds on each device, once its context has been filled.
 
-        `estimate_memory` gives the same before a load. A handler's projector counts while it is loaded.
+        `estimate_memory` gives the same before a load. A handler's projector counts while it is loaded. A sleeping
+        model is not woken, and has only the `cache` that it keeps.
         """
-        return self._backend.memory_usage()
+        if (kept := self._residence.kept) is not None:
+            return footprint.of_sleeper(kept.evaluated.n_bytes)
+        return self._residence.run(lambda: self._backend.memory_usage())
 
     @overload
     def create_completion(
@@ -1030,7 +1066,8 @@ class Llama:
 
     def list_loras(self) -> list[str]:
         """The names of the loaded adapters."""
-        return self._engine.adapters.names()
+        kept = self._residence.kept
+        return list(kept.adapters) if kept else self._residence.backend.engine.adapters.names()
 
     @property
     def last_speculative_stats(self) -> dict[str, float]:
@@ -1199,7 +1236,24 @@ class Llama:
         return common_prefix(list(a), list(b))
 
     def _relevance(self, query: str, documents: Sequence[str], call: Call | None) -> tuple[list[float], int]:
-        return embedding.relevance(self._backend, tokenizer_of(self), query, documents, begin(self, call))
+        return self._residence.run(
+            lambda: embedding.relevance(self._backend, tokenizer_of(self), query, documents, begin(self, call))
+        )
+
+    @property
+    def _backend(self) -> LocalBackend:
+        return self._residence.awake()
+
+    @property
+    def _engine(self) -> Engine:
+        return self._backend.engine
+
+    def _after_waking(self, had_projector: bool) -> None:
+        self._vocabulary._adopt(self._backend.model, False)
+        vars(self._vocabulary).pop("_exit_stack", None)
+        vars(self).pop("_ctx", None)
+        if had_projector:
+            chat.load_projector(self)
 
     # The rest are private names of llama-cpp-python or its fork, which programs reach for.
 
@@ -1209,9 +1263,19 @@ class Llama:
     _is_hybrid = property(lambda self: self._engine.model.ask(raw.llama_model_is_hybrid))
     _hybrid_cache_mgr = property(lambda self: fork.Checkpoints(self._engine) if self.is_hybrid else None)
 
-    @cached_property
+    @property
     def _model(self) -> _internals.LlamaModel:
-        return _internals.LlamaModel._wrap(self._engine.model)
+        self._residence.awake()
+        found: _internals.LlamaModel = vars(self).get("_model", self._vocabulary)
+        return found
+
+    @_model.setter
+    def _model(self, model: _internals.LlamaModel) -> None:
+        vars(self)["_model"] = model  # clean-up code assigns None
+
+    @_model.deleter
+    def _model(self) -> None:
+        vars(self).pop("_model", None)
 
     _ctx = contexts.CurrentContext()
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from . import _internals
 from ._native.loading import load_vocabulary
 
 __all__ = ["BaseLlamaTokenizer", "LlamaHFTokenizer", "LlamaTokenizer"]
+
+_Result = TypeVar("_Result")
 
 
 class BaseLlamaTokenizer(abc.ABC):
@@ -39,19 +42,26 @@ class BaseLlamaTokenizer(abc.ABC):
 class LlamaTokenizer(BaseLlamaTokenizer):
     """The vocabulary inside a model's GGUF. It raises `ClosedError` once that model is closed or dropped."""
 
+    _residence: Any = None  # wakes a sleeping model
+
     def __init__(self, llama: Any) -> None:
         """Borrow a model's vocabulary.
 
         Args:
             llama: The `Llama` that owns it.
         """
-        self._model: _internals.LlamaModel = llama._model
+        self._model: _internals.LlamaModel = getattr(llama, "_vocabulary", None) or llama._model
+        self._residence = getattr(llama, "_residence", None)
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
-        return self._model.tokenize(text, add_bos, special)
+        return self._ask(self._model.tokenize, text, add_bos, special)
 
     def detokenize(self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False) -> bytes:
-        return self._model.detokenize(tokens, special)
+        return self._ask(self._model.detokenize, tokens, special)
+
+    def _ask(self, method: Callable[..., _Result], *arguments: object) -> _Result:
+        result: _Result = self._residence.run(method, *arguments) if self._residence else method(*arguments)
+        return result
 
     def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
         """`tokenize` for a string.

@@ -73,6 +73,16 @@ def set_up(llama: Host, options: Mapping[str, Any]) -> None:
         llama.chat_format = (guess or _DEFAULT_TEMPLATE) if _DEFAULT_TEMPLATE in llama._chat_templates else "llama-2"
 
 
+def load_projector(llama: Host) -> None:
+    """That of `chat_handler`, if this is one of ours that has any."""
+    if isinstance(llama.chat_handler, Handler) and hasattr(llama.chat_handler, "_projectors"):
+        handler: Any = llama.chat_handler
+        with handler._projectors.lock:
+            handler._begin_turn(llama)
+            handler._init_mtmd_context(llama)
+        dismiss_threads()
+
+
 def handler_of(llama: Host) -> Any:
     name = llama.chat_format or ""
     return llama.chat_handler or llama._chat_handlers.get(name) or get_chat_completion_handler(name)

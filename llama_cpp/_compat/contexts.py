@@ -13,6 +13,7 @@ class CurrentContext:
     def __get__(self, llama: Any, owner: type | None = None) -> LlamaContext:
         if llama is None:
             return self  # type: ignore[return-value]
+        llama._residence.awake()
         if "_ctx" not in vars(llama):
             adapter = LlamaContext._wrap(llama._backend.engine.context, llama._model)
             adapter._user = _User(llama)

@@ -28,6 +28,7 @@ from .completion import completion_events, through_create_completion
 from .detour import Detour, is_replaced
 from .host import Host, begin, tokenizer_of
 from .keywords import wants_usage
+from .residence import while_awake
 
 Reply = types.CreateChatCompletionResponse | Iterator[types.CreateChatCompletionStreamResponse]
 
@@ -126,7 +127,9 @@ class Handler(ABC):
         bound.apply_defaults()
         (_, llama, *_), keywords = bound.args, bound.arguments | bound.kwargs
         keywords = {name: value for name, value in keywords.items() if name not in ("self", "llama", "kwargs")}
-        reply: Reply = as_reply(self._reply_events(llama, keywords, begin(llama, None)), keywords)
+        reply: Reply = while_awake(
+            llama, lambda: as_reply(self._reply_events(llama, keywords, begin(llama, None)), keywords)
+        )
         return reply
 
     __call__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]

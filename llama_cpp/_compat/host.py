@@ -27,7 +27,6 @@ class Host(Tokenizer, Protocol):
     chat_handler: Any
     _chat_handlers: dict[str, Any]
     _chat_templates: dict[str, str]
-    _backend: LocalBackend
     _options: dict[str, Any]
     _stack: ExitStack
     _seed: int
@@ -35,6 +34,8 @@ class Host(Tokenizer, Protocol):
     # The sampler that a program assigned, or else the options of the last generation.
     _latest_sampler: SamplingOptions | Any
 
+    @property
+    def _backend(self) -> LocalBackend: ...
     @property
     def generate(self) -> Callable[..., Any]: ...
     def set_seed(self, seed: int) -> None: ...

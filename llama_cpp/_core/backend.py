@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 from .._call import Call
+from .._engine.keeping import Evaluated
 from .._engine.logprobs import TokenScore
 from .._engine.prompt import Prompt
 from .._engine.request import Effort
@@ -46,6 +47,17 @@ class Step(NamedTuple):
     effort: Effort = Effort()
 
 
+@dataclass(frozen=True)
+class Keepsake:
+    """All that a new backend needs, beside the constructor's options, to stand in for one that was closed."""
+
+    fingerprint: str
+    adapters: dict[str, tuple[str, float]]
+    logits_all: bool
+    had_projector: bool
+    evaluated: Evaluated
+
+
 class Tokenizer(Protocol):
     """The model's vocabulary, or what a program has put in its place."""
 
@@ -76,4 +88,6 @@ class Backend(Generates, Protocol):
     def memory_usage(self) -> MemoryUsage: ...
     def save_state(self, seed: int) -> LlamaState: ...
     def load_state(self, state: LlamaState) -> None: ...
+    def keep(self) -> Keepsake: ...
+    def restore(self, kept: Keepsake) -> None: ...
     def close(self) -> None: ...

@@ -79,6 +79,10 @@ def measure(engine: Engine, draft: Engine | None) -> MemoryUsage:
     return _summed(buffers)
 
 
+def of_sleeper(n_kept_bytes: int) -> MemoryUsage:
+    return _summed([Buffer(HOST, "cache", n_kept_bytes)])
+
+
 def estimate(
     options: Mapping[str, Any], config: SpecConfig | None, draft_model: object, projector: ProjectorFile | None
 ) -> MemoryUsage:

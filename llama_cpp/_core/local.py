@@ -1,15 +1,16 @@
 """The backend that runs a model in this process."""
 
 import os
+import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import numpy as np
 
 from .. import llama_cpp as raw
 from .._call import Call
-from .._engine import embeddings, hidden, snapshot
+from .._engine import embeddings, hidden, keeping, snapshot
 from .._engine.adapters import Adapters
 from .._engine.drafts import DraftCounts, Speculation
 from .._engine.engine import Engine
@@ -19,16 +20,17 @@ from .._engine.picker import Picker, with_bias
 from .._engine.prompt import Prompt
 from .._engine.request import Effort, Policy, Report
 from .._engine.state import LlamaState
-from .._errors import CancelledError
+from .._errors import CancelledError, EngineError, InvalidArgumentError
+from .._limits import limits
 from .._native import loading
 from .._native.context import Context, Floats
 from .._native.log import logger
 from .._native.preflight import ProjectorNeeds
 from .._native.process import dismiss_threads, return_free_memory
-from .._native.projector import Bitmap, Projector, Text
+from .._native.projector import Bitmap, Projector, Text, projectors_of
 from ..llama_speculative import SpecConfig, SpeculativeType
 from . import drafting, footprint
-from .backend import Generation, Step, Task
+from .backend import Generation, Keepsake, Step, Task
 
 # With several sequences, a completion keeps its place in the batch while its reader is this many tokens behind.
 _LOOKAHEAD = 32
@@ -43,9 +45,13 @@ _CHECKS = {
 
 class LocalBackend:
     def __init__(
-        self, options: Mapping[str, Any], config: SpecConfig | None, draft_model: object, projector: ProjectorNeeds
-    ) -> None:
-        """`options` are the keywords of `Llama`. On failure nothing stays allocated."""
+        self, options: Mapping[str, Any], config: SpecConfig | None, draft_model: object, projector: ProjectorNeeds,
+        is_waking: bool = False,
+    ) -> None:  # fmt: skip
+        """`options` are the keywords of `Llama`. If it `is_waking`, `restore` brings the adapters.
+
+        On failure nothing stays allocated.
+        """
         self._config, self._draft_engine = config, None
         self.draft_counts = DraftCounts()  # of the latest request
         with ExitStack() as stack:
@@ -53,10 +59,11 @@ class LocalBackend:
             reserved = projector.n_bytes + drafting.offloaded_bytes(config, draft_model)
             context = loading.load(options, projector.n_ubatch, reserved)
             self.engine = engine = _start(context, options, bool(options["logits_all"]), stack)
+            self._own_context = weakref.ref(context)
             self.model, self.capacity = engine.model, engine.runner.capacity
             engine.runner.n_keep = options.get("n_keep")
             engine.runner.memory.most_checkpoints = options.get("ctx_checkpoints", MOST_CHECKPOINTS)
-            if options["lora_path"]:
+            if options["lora_path"] and not is_waking:
                 engine.adapters.load("default", options["lora_path"], options["lora_scale"])
                 engine.runner.use_adapters(adapters := engine.adapters.mix())
                 engine.sequence.adapters = adapters.tag  # of whatever a program decodes through the raw API
@@ -140,6 +147,33 @@ class LocalBackend:
             self.take_back_draft()
         self.engine.exclusively(snapshot.load, self.engine, state)
 
+    def keep(self) -> Keepsake:
+        engine = self.engine
+        engine.check_open()
+        if engine.context is not self._own_context():
+            raise EngineError("This model was given another context, which it could not make again. It cannot sleep.")
+        with suppress(EngineError):  # then the sequence is kept as its ids
+            self.take_back_draft()
+        evaluated = engine.exclusively(keeping.keep, engine, limits.sleep_bytes)
+        adapters, has_projector = engine.adapters.sources(), bool(projectors_of(self.model))
+        return Keepsake(self.model.fingerprint, adapters, engine.runner.logits_all, has_projector, evaluated)
+
+    def restore(self, kept: Keepsake) -> None:
+        engine = self.engine
+
+        def put_back() -> None:
+            for name, (path, scale) in kept.adapters.items():
+                engine.adapters.load(name, path, scale)
+            with suppress(InvalidArgumentError):  # adapters that do not go together, so that each request must choose
+                engine.runner.use_adapters(adapters := engine.adapters.mix())
+                engine.sequence.adapters = adapters.tag
+            engine.runner.keep_all_logits(kept.logits_all)
+            keeping.restore(engine, kept.evaluated)
+
+        engine.exclusively(put_back)
+        if kept.logits_all and not engine.sequence.spans:
+            self.take_back_draft()  # `scores` can be read at any time
+
     def unload_lora(self, name: str) -> None:
         def unload() -> None:
             self.engine.runner.use_adapters(self.engine.adapters.mix([]))
@@ -174,6 +208,12 @@ class LocalBackend:
             and sequence.n
         ):
             self.evaluate((), Call(), adapters)
+
+    def abort(self) -> None:
+        self.engine.abort()
+
+    def stop(self) -> None:
+        self.engine.stop()
 
     def close(self) -> None:
         self._stack.close()

@@ -10,6 +10,7 @@ import numpy as np
 from .. import llama_cpp as raw
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from .._native.context import Ids
+from .._native.files import absolute
 from .._native.handle import Handle
 from .._native.model import Model
 from .._native.params import real_number
@@ -60,6 +61,7 @@ class _Loaded(NamedTuple):
     identity: object
     default_scale: float
     invocation: Sequence[int]
+    path: str
 
 
 class AdapterShelf:
@@ -70,6 +72,10 @@ class AdapterShelf:
 
     def names(self) -> list[str]:
         return list(self._loaded)
+
+    def sources(self) -> dict[str, tuple[str, float]]:
+        """By name, what `load` takes to load each again."""
+        return {name: (loaded.path, loaded.default_scale) for name, loaded in tuple(self._loaded.items())}
 
     def handles(self) -> list[Handle]:
         return [loaded.handle for loaded in tuple(self._loaded.values())]
@@ -82,7 +88,7 @@ class AdapterShelf:
         with handle.lock:
             length = raw.llama_adapter_get_alora_n_invocation_tokens(handle.pointer)
             invocation = raw.llama_adapter_get_alora_invocation_tokens(handle.pointer)[:length] if length else []
-        self._loaded[name] = _Loaded(handle, file_identity(os.fspath(path)), scale, invocation)
+        self._loaded[name] = _Loaded(handle, file_identity(os.fspath(path)), scale, invocation, absolute(path))
 
     def unload(self, name: str) -> None:
         self.has_unloaded = True

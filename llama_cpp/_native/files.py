@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from .._errors import ArgumentTypeError, LlamaError, ModelLoadError
 
@@ -15,6 +16,11 @@ def checked_gguf(path: object, role: str, error: type[LlamaError] = ModelLoadErr
     if problem := _problem_with(Path(name)):
         raise error(f"Failed to load {role.lower()} from file: {name}. {problem}")
     return name
+
+
+def absolute(path: Any) -> Any:
+    """What is no path stays as it is, for `checked_gguf` to refuse. Unlike `abspath`, it leaves "link/.." alone."""
+    return str(Path(os.fsdecode(path)).absolute()) if path and isinstance(path, (str, bytes, os.PathLike)) else path
 
 
 def _problem_with(path: Path) -> str | None:

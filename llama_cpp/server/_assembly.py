@@ -24,7 +24,6 @@ def build_app(settings: ServerSettings, models: Sequence[ModelSettings]) -> Fast
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        queue.start()
         try:
             yield
         finally:

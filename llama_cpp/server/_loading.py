@@ -42,7 +42,7 @@ _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
 _PASSED_ON = ModelSettings.model_fields.keys() & inspect.signature(Llama).parameters.keys() - {"mmproj_path"}
 
 
-def load(settings: ModelSettings) -> Llama:
+def load(settings: ModelSettings, idle_timeout: float | None = None) -> Llama:
     projector = settings.mmproj_path or settings.clip_model_path
     handler = _chat_handler(settings, projector)
     if projector and settings.chat_format and not isinstance(handler, MultimodalHandler):
@@ -50,7 +50,7 @@ def load(settings: ModelSettings) -> Llama:
     projector = None if settings.chat_format else projector
 
     options = {name: getattr(settings, name) for name in _PASSED_ON}
-    options |= {"chat_handler": handler, **_drafting(settings)}
+    options |= {"chat_handler": handler, "idle_timeout": idle_timeout, **_drafting(settings)}
     options["kv_overrides"] = settings.kv_overrides and dict(map(_override, settings.kv_overrides))
     if settings.hf_pretrained_model_name_or_path:
         options["tokenizer"] = LlamaHFTokenizer.from_pretrained(settings.hf_pretrained_model_name_or_path)
@@ -59,7 +59,7 @@ def load(settings: ModelSettings) -> Llama:
     else:
         llama = Llama(settings.model, projector, **options)
     try:
-        _equip(llama, settings)
+        llama._residence.run(_equip, llama, settings)
     except BaseException:
         llama.close()
         raise

@@ -54,7 +54,6 @@ class ModelQueue:
         self._leaving: str | None = None
         self._coming: str | None = None
         self._failed: set[str] = set()
-        self._idle_timer: asyncio.TimerHandle | None = None
         for name in models:
             metrics.loaded.labels(name).set(0)
         first = next(iter(models))
@@ -66,14 +65,18 @@ class ModelQueue:
     def is_loading(self) -> bool:
         return self._coming is not None
 
-    def start(self) -> None:
-        """The first model is loaded before there is an event loop to time its idleness."""
-        self._advance()
-
     def status(self, name: str) -> dict[str, Any]:
         """In the shape of llama-server's router."""
-        value = "loaded" if name in self._residents else "loading" if name == self._coming else "unloaded"
+        if resident := self._residents.get(name):
+            value = "sleeping" if resident.loaded.llama.is_sleeping else "loaded"
+        else:
+            value = "loading" if name == self._coming else "unloaded"
         return {"value": value} | ({"failed": True} if name in self._failed else {})
+
+    def update_metrics(self) -> None:
+        """A model falls asleep without telling the queue."""
+        for name, resident in self._residents.items():
+            self._metrics.loaded.labels(name).set(not resident.loaded.llama.is_sleeping)
 
     @asynccontextmanager
     async def turn(self, name: str) -> AsyncIterator[Loaded]:
@@ -143,7 +146,6 @@ class ModelQueue:
                 needs_room = True
                 self._replace(self._least_needed(), ticket, draining)
         self._waiting = [ticket for ticket in self._waiting if not ticket.turn.done()]
-        self._watch_idleness()
         self._metrics.running.set(len(self._running))
         self._metrics.queued.set(len(self._waiting))
 
@@ -165,19 +167,6 @@ class ModelQueue:
         else:
             ticket.began_swap = True
             self._begin_swap(leaving, None if ticket.unloads else ticket.name)
-
-    def _watch_idleness(self) -> None:
-        if self._idle_timer:
-            self._idle_timer.cancel()
-            self._idle_timer = None
-        idle = [resident for resident in self._residents.values() if not resident.n_running]
-        if self._settings.idle_timeout is None or self._swap or not idle:
-            return
-        oldest = min(idle, key=lambda resident: resident.used)
-        if (left := oldest.used + self._settings.idle_timeout - time.monotonic()) > 0:
-            self._idle_timer = asyncio.get_running_loop().call_later(left, self._advance)
-        else:
-            self._begin_swap(oldest.loaded.name, None)
 
     def _begin_swap(self, leaving: str | None, coming: str | None) -> None:
         """A task of its own, because a load cannot be taken back when the client that caused it hangs up."""
@@ -219,7 +208,7 @@ class ModelQueue:
 
     def _load(self, name: str, quiet: bool) -> _Resident:
         settings = self._models[name]
-        llama = load(settings.model_copy(update={"verbose": False}) if quiet else settings)
+        llama = load(settings.model_copy(update={"verbose": False}) if quiet else settings, self._settings.idle_timeout)
         resident = _Resident(Loaded(name, settings, llama))
         self._metrics.loads.labels(name).inc()
         self._metrics.loaded.labels(name).set(1)

@@ -11,10 +11,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .._call import Call, MediaAccess
+from .._errors import AdapterLoadError, ModelLoadError
 from .._threads import AsyncStream, Threads
 from ._apis import Api, Json
 from ._catalog import Catalog
-from ._failures import Failure, as_failure
+from ._failures import Failure, as_failure, log_failure
 from ._json import JsonResponse
 from ._metrics import Metrics
 from ._queue import Loaded, ModelQueue
@@ -79,7 +80,7 @@ class Reply(Response):
             async with self._service.queue.turn(self._model) as loaded:
                 loaded.llama._media_access = self._service.media
                 # The queue bounds the threads already.
-                result = await Threads(1).run(partial(self._run, loaded), self._call)
+                result = await Threads(1).run(partial(self._run_awake, loaded), self._call)
                 if isinstance(result, Response):
                     return result
                 async with result:
@@ -113,6 +114,14 @@ class Reply(Response):
                     # Not asyncio.wait_for, which can swallow this task's cancellation before Python 3.12.
                     with anyio.fail_after(settings.client_timeout):
                         await send({"type": "http.response.body", "body": ping, "more_body": True})
+
+    def _run_awake(self, loaded: Loaded) -> Response | Iterator[bytes]:
+        try:
+            loaded.llama.wake()
+        except (ModelLoadError, AdapterLoadError) as error:
+            log_failure(f"The model {loaded.name!a} cannot wake", error)
+            raise Failure(503, "This model cannot be loaded. The server's log says why.", "load_failed") from None
+        return loaded.llama._residence.run(self._run, loaded)
 
     def _run(self, loaded: Loaded) -> Response | Iterator[bytes]:
         result = self._work(loaded, self._call)

@@ -107,6 +107,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.get("/metrics", tags=[_EXTRAS], response_class=Response)
     async def metrics() -> Response:
         service.metrics.stored_bytes.set(service.store.size())
+        service.queue.update_metrics()
         return Response(service.metrics.render(), media_type=CONTENT_TYPE)
 
 

@@ -190,7 +190,7 @@ class ServerSettings(_Settings):
     max_loaded_models: int = Field(default=1, ge=1)
     """Models that may be in memory at once. The least recently used makes room for another."""
     idle_timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """Seconds without a request after which a model is freed. By default it stays."""
+    """Seconds without a request after which a model sleeps, and gives its memory back. By default it stays."""
     strict_model_names: bool = False
     """Answer 404 to a name that matches no model. By default it means the first."""
     max_queue: int = Field(default=64, ge=0)

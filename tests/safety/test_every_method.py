@@ -40,6 +40,7 @@ CALLS = {
     "generate": lambda llm: next(llm.generate([70])),
     "load_state": lambda llm: llm.load_state(llm.save_state()),
     "set_cache": lambda llm: llm.set_cache(LlamaRAMCache()),
+    "sleep": lambda llm: llm.sleep(),
     "set_seed": lambda llm: llm.set_seed(1),
     "load_lora": lambda llm: llm.load_lora("a", models.tiny_lora()),
     "unload_lora": lambda llm: llm.unload_lora("a"),

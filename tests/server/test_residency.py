@@ -225,7 +225,7 @@ def strict(tmp_path_factory):
         yield server
 
 
-def test_an_idle_model_is_freed_and_comes_back_and_a_busy_one_stays(strict):
+def test_an_idle_model_sleeps_and_comes_back_with_its_prompt_and_a_busy_one_stays(strict):
     until(lambda: not strict.metric("model_loaded"))  # though it has had no request
     with strict.send(TEXT, model="a", **ENDLESS):
         strict.wait_for(running=1)
@@ -233,7 +233,22 @@ def test_an_idle_model_is_freed_and_comes_back_and_a_busy_one_stays(strict):
         until(lambda: not strict.metric("model_loaded", model="b"))
         assert loaded(strict) == {"a"}
     until(lambda: not strict.metric("model_loaded"))
-    assert strict.metric("live_handles") == 0
+    assert (strict.metric("live_handles"), status(strict, "b")) == (0, {"value": "sleeping"})
+    for at_least in (0, 10):
+        reply = answered(strict.post(TEXT, model="b", prompt="a prompt that is kept", max_tokens=1))
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= at_least
+        until(lambda: status(strict, "b") == {"value": "sleeping"})
+    answered(strict.post(LOAD, model="b"))
+
+
+def test_a_failed_wake_is_a_503_and_is_tried_again(tmp_path):
+    path = shutil.copy(models.tiny(), str(tmp_path / "model.gguf"))
+    with TestClient(create_app(Settings(model=path, idle_timeout=0.01, **QUIET))) as http:
+        until(lambda: answered(http.get("/v1/models"))["data"][0]["status"]["value"] == "sleeping")
+        os.remove(path)
+        assert error_of(http.post(TEXT, json={"max_tokens": 1}), 503)["code"] == "load_failed"
+        shutil.copy(models.tiny(), path)
+        answered(http.post(TEXT, json={"max_tokens": 1}))
 
 
 def test_strict_names_hold_on_every_route_and_a_refusal_interrupts_nobody(strict):
@@ -310,7 +325,8 @@ def test_any_mix_of_requests_unloads_and_hang_ups_ends_within_the_limit(room):
             return await queue.unload(name)
         async with queue.turn(name) as given:
             await asyncio.sleep(pause)
-            assert (given.name, queue.status(name)["value"]) == (name, "loaded")
+            assert given.name == name
+            assert queue.status(name)["value"] in ("loaded", "sleeping")
             assert given.llama.tokenize(b"a")
             assert live_handles()["model"] - before <= room
 

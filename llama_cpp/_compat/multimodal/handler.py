@@ -25,6 +25,7 @@ from ..._locks import cached_property
 from ..._media.bounds import Budget
 from ..._media.decode import Hooks, Item, bitmap_of, check_count
 from ..._media.sources import read_source
+from ..._native.files import absolute
 from ..._native.model import Model
 from ..._native.projector import Bitmap, Projector
 from ..detour import call_of_loader, is_replaced
@@ -35,7 +36,7 @@ from .projectors import Projectors
 
 # Downloads wait more than they compute, so even a model on one thread gets a few workers.
 _FEWEST_WORKERS = 4
-_OF_THIS_PROCESS = ("_exit_stack", "_projectors", "_mtmd_cpp")
+_OF_THIS_PROCESS = ("_exit_stack", "_projectors", "_mtmd_cpp", "_found_at")
 _HOOKS = (
     *("load_image", "_load_image", "_create_bitmap_from_bytes", "get_image_urls", "_init_mtmd_context"),
     *("_get_template_messages", "_convert_message_for_template", "_convert_content_part_for_template"),
@@ -164,7 +165,7 @@ class MultimodalHandler(Handler):
         load = partial(
             Projector.load,
             llama_model._backend.model,
-            self.clip_model_path,
+            self._projector_path(),
             use_gpu=self.use_gpu,
             n_threads=llama_model.n_threads_batch,
             flash_attn_type=llama_model.context_params.flash_attn_type,
@@ -176,6 +177,13 @@ class MultimodalHandler(Handler):
         with self._projectors.lock:
             self._begin_turn(llama_model)
             self._projectors.load(load, self._exit_stack)
+
+    def _projector_path(self) -> str:
+        """Where it was first found, since a model may wake in another working directory."""
+        found_at: dict[str, str] = vars(self).setdefault("_found_at", {})
+        if (path := self.clip_model_path) not in found_at and os.path.exists(path):
+            found_at[path] = absolute(path)
+        return found_at.get(path, path)
 
     @staticmethod
     def get_image_urls(messages: Sequence[Any]) -> list[Any]:
