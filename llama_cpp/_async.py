@@ -75,6 +75,7 @@ class AsyncLlama:
     last_speculative_stats: dict[str, float]
     is_hybrid: bool
     is_sleeping: bool
+    worker_pid: int | None
     model: int
     ctx: int
     _threads: Threads | None = None

@@ -24,6 +24,7 @@ class Call:
         self.has_hooks = False  # it has run code with which a program replaced ours
         # Is told how many of a prompt's cells are evaluated, on the thread that waits for them.
         self.on_progress: Callable[[int, int], object] | None = None
+        self.thread: int | None = None  # in a worker process: stands for the thread that made the call
         self.on_cancel: set[Callable[[], None]] = set()
 
     def cancel(self) -> None:

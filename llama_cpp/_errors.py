@@ -30,6 +30,7 @@ __all__ = [
     "RoundLimitError",
     "SchemaSyntaxError",
     "StateError",
+    "WorkerError",
 ]
 
 
@@ -142,6 +143,19 @@ class RoundLimitError(EngineError):
     """The model was still calling tools when `run_tools` ran out of rounds."""
 
 
+class WorkerError(EngineError):
+    """The worker process of an isolated model has died, or cannot be started."""
+
+    signal: int | None = None
+    """The number of the signal that ended it, if one did."""
+    log: str = ""
+    """The last lines that it logged or printed."""
+
+
+class NoPointerError(EngineError, AttributeError):
+    """An isolated model has no native objects in this process. Clean-up code asks for them with `hasattr`."""
+
+
 class OutOfMemoryError(EngineError, MemoryError):
     """A native allocation failed."""
 
@@ -156,6 +170,13 @@ class AdapterMemoryError(OutOfMemoryError, AdapterLoadError):
 
 def load_error(cause: Exception, message: str) -> ModelLoadError:
     return (ModelMemoryError if isinstance(cause, MemoryError) else ModelLoadError)(message)
+
+
+def no_pointer() -> NoPointerError:
+    return NoPointerError(
+        "With isolated=True the model, its context and its projector are in another process, and there is no pointer "
+        "to them in this one. Load the model without isolated=True to use the raw API."
+    )
 
 
 def too_long(n_tokens: int | str, n_ctx: int, advice: str, kind: type[LlamaError] = ContextLengthError) -> LlamaError:

@@ -38,9 +38,10 @@ from ._compat.keywords import (
 )
 from ._compat.residence import Residence, members_wake_it
 from ._core import drafting, embedding, footprint, hidden
+from ._core.backend import Backend
 from ._core.footprint import DeviceMemory, MemoryUsage
-from ._core.local import LocalBackend
 from ._core.options import checked_seed
+from ._core.recipe import Recipe
 from ._engine.callbacks import (
     LogitsProcessor,
     LogitsProcessorList,
@@ -52,10 +53,12 @@ from ._engine.engine import Engine
 from ._engine.logprobs import log_softmax
 from ._engine.sequence import common_prefix
 from ._engine.state import LlamaState
+from ._errors import no_pointer
 from ._locks import cached_property
 from ._native import log
 from ._native.context import Floats, Ids
 from ._native.params import whole_number
+from ._native.preflight import ProjectorNeeds
 from ._native.sampler import SamplingOptions
 from ._wire.openai import embedding_response
 from .llama_cache import BaseLlamaCache, LlamaCache, LlamaDiskCache, LlamaRAMCache
@@ -92,6 +95,7 @@ _Messages = Sequence[types.ChatCompletionRequestMessage | dict[str, str]]
 _Answer = TypeVar("_Answer")
 _Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 _WORK_IN_SLEEP = {"abort", "close", "is_sleeping", "list_loras", "memory_usage", "set_cache", "set_seed", "sleep"}
+_WORK_IN_SLEEP |= {"worker_pid"}
 
 
 @members_wake_it(but=_WORK_IN_SLEEP)
@@ -180,6 +184,7 @@ class Llama:
         jump_forward: bool | None = None,
         overflow: Overflow = "error",
         idle_timeout: float | None = None,
+        isolated: bool = False,
         **kwargs: Any,
     ) -> None:
         """Load a GGUF model and, with `mmproj_path`, the projector that lets it see or hear.
@@ -253,6 +258,8 @@ class Llama:
             overflow: What a chat does when it outgrows the context, unless its call says otherwise: "error" raises,
                 and "drop_oldest" leaves out the oldest turns.
             idle_timeout: Seconds without a call after which the model goes to `sleep`. None keeps it awake.
+            isolated: Run the model in a worker process, whose death raises `WorkerError` and spares this one. What
+                needs a pointer, such as `ctx`, then raises.
             **kwargs: The fork's `embeddings`, `flash_attn_type`, `load_mode`, `log_filters`, `ctx_checkpoints` and
                 `n_keep`. Any other is logged and ignored.
 
@@ -278,7 +285,7 @@ class Llama:
             chat_template=chat_template, chat_template_kwargs=chat_template_kwargs, image_min_tokens=image_min_tokens,
             image_max_tokens=image_max_tokens, cpu_moe=cpu_moe, n_cpu_moe=n_cpu_moe, rpc_servers=rpc_servers,
             speculative=speculative, load_mtp=load_mtp, n_rs_seq=n_rs_seq, jump_forward=jump_forward, overflow=overflow,
-            idle_timeout=idle_timeout,
+            idle_timeout=idle_timeout, isolated=isolated,
         )  # fmt: skip
         log.set_verbosity(bool(verbose) if verbosity is None else verbosity)
         fork.take_other_keywords(kwargs, self._options, Llama.__init__)
@@ -291,18 +298,17 @@ class Llama:
         options = {**self._options, "progress_callback": progress_callback}
         config = self._options["speculative"] = drafting.take_config(options, draft_model)
         try:
-            backend, reload = reloading.load(
-                options, config, drafter_of(self), chat.projector_needs(options, chat_handler)
-            )
+            recipe = Recipe(options, config, drafter_of(self), chat.projector_needs(options, chat_handler))
+            backend, reload = reloading.load(recipe)
             self._residence.settle(backend, reload, self._after_waking)
-            model, context = self._engine.model, self._engine.context
+            model = backend.model
             self._vocabulary = _internals.LlamaModel._wrap(model)
             self.model_path, self.metadata, self.numa = model.path, model.metadata, int(numa or 0)
-            self.model_params, self.context_params = model.params, context.params
-            self.n_batch: int = context.params.n_batch
-            self.n_threads: int = context.params.n_threads
-            self.n_threads_batch: int = context.params.n_threads_batch
-            self.n_parallel, self._n_vocab, self._n_ctx = self._engine.n_parallel, model.n_vocab, context.n_ctx
+            self.model_params, self.context_params = backend.model_params, backend.context_params
+            self.n_batch: int = backend.context_params.n_batch
+            self.n_threads: int = backend.context_params.n_threads
+            self.n_threads_batch: int = backend.context_params.n_threads_batch
+            self.n_parallel, self._n_vocab, self._n_ctx = backend.n_parallel, model.n_vocab, backend.n_ctx
             self._token_nl, self._token_eos = model.nl, model.eos
             self.tokenizer_: BaseLlamaTokenizer = tokenizer or LlamaTokenizer(self)
             chat.set_up(self, options)
@@ -397,10 +403,17 @@ class Llama:
     def wake(self) -> None:
         """Load a sleeping model now, and not at its next call. If that fails it sleeps on, and can be tried again.
 
+        It also replaces an isolated model's dead worker, however many have died before.
+
         Raises:
             ModelLoadError: A file is gone or has changed, or does not fit the memory.
         """
-        self._backend.engine.check_open()
+        self._backend.revive(forgive=True)
+
+    @property
+    def worker_pid(self) -> int | None:
+        """The process that runs an isolated model. None while there is none, as in sleep or after its death."""
+        return self._residence.backend.worker_pid
 
     @property
     def is_sleeping(self) -> bool:
@@ -848,7 +861,7 @@ class Llama:
         if embedding.is_single(input):
             result = result[0]
         elif as_numpy and self.pooling_type() != raw.LLAMA_POOLING_TYPE_NONE:
-            result = np.stack(arrays) if arrays else np.empty((0, self._engine.model.n_embd_out), np.single)
+            result = np.stack(arrays) if arrays else np.empty((0, self._backend.model.n_embd_out), np.single)
         return (result, n_tokens) if return_count else result
 
     @public_signature()
@@ -1002,7 +1015,7 @@ class Llama:
             penalize_nl: Has no effect.
         """
         return stateful.sample(
-            self, self._ctx, idx, logits_processor,
+            self, idx, logits_processor,
             top_k=top_k, top_p=top_p, min_p=min_p, typical_p=typical_p, temperature=temp, repeat_penalty=repeat_penalty,
             frequency_penalty=frequency_penalty, presence_penalty=presence_penalty, mirostat_mode=mirostat_mode,
             mirostat_tau=mirostat_tau, mirostat_eta=mirostat_eta, grammar=grammar,
@@ -1010,7 +1023,7 @@ class Llama:
 
     def reset(self) -> None:
         """Forget all that was evaluated."""
-        self._engine.exclusively(self._engine.vacate)
+        self._backend.history.reset()
 
     def save_state(self) -> LlamaState:
         """A copy of what has been evaluated, and of the seed. It can be pickled."""
@@ -1054,7 +1067,7 @@ class Llama:
             path: Its GGUF file.
             scale: Its strength in the requests that choose none.
         """
-        self._engine.exclusively(self._engine.adapters.load, name, path, scale)
+        self._backend.load_lora(name, path, scale)
 
     def unload_lora(self, name: str) -> None:
         """Free an adapter. A request that is using it raises `ClosedError`.
@@ -1067,45 +1080,41 @@ class Llama:
     def list_loras(self) -> list[str]:
         """The names of the loaded adapters."""
         kept = self._residence.kept
-        return list(kept.adapters) if kept else self._residence.backend.engine.adapters.names()
+        return list(kept.adapters) if kept else self._residence.backend.lora_names()
 
     @property
     def last_speculative_stats(self) -> dict[str, float]:
         """How the drafts of the latest request did."""
-        return self._backend.draft_counts.summary()
+        return self._backend.draft_summary()
 
     @property
     def n_tokens(self) -> int:
         """How many of `input_ids` have been evaluated. Lower it to rewind."""
-        return self._engine.sequence.n
+        return self._backend.history.length()
 
     @n_tokens.setter
     def n_tokens(self, count: int) -> None:
-        stateful.edit_sequence(
-            self._backend, self._engine.sequence.set_length, whole_number("n_tokens", count, 0, self._n_ctx)
-        )
+        self._backend.history.set_length(whole_number("n_tokens", count, 0, self._n_ctx))
 
     @property
     def input_ids(self) -> Ids:
         """The ids of sequence 0, of which the first `n_tokens` count. Media takes negative ones."""
-        return self._engine.sequence.ids
+        return self._backend.history.ids()
 
     @input_ids.setter
     def input_ids(self, ids: Ids) -> None:
         if ids is not None:  # programs assign None to drop the buffer
-            stateful.edit_sequence(self._backend, self._engine.sequence.set_ids, np.ravel(ids)[: self._n_ctx])
+            self._backend.history.set_ids(np.ravel(ids)[: self._n_ctx])
 
     @property
     def scores(self) -> Floats:
         """With `logits_all`, row i holds the logits that follow token i."""
-        self._engine.check_open()
-        return self._engine.runner.scores
+        return self._backend.history.scores()
 
     @scores.setter
     def scores(self, rows: Floats) -> None:
         if rows is not None and self._logits_all:
-            self._engine.check_open()
-            self._engine.runner.take_scores(rows)
+            self._backend.history.set_scores(rows)
 
     @property
     def eval_tokens(self) -> deque[int]:
@@ -1132,17 +1141,17 @@ class Llama:
     @property
     def is_hybrid(self) -> bool:
         """Whether going back in the history takes a checkpoint, as in recurrent models."""
-        return self._engine.runner.memory.needs_checkpoints
+        return self._backend.is_hybrid
 
     def n_ctx(self) -> int:
         """How many tokens the context holds."""
-        self._engine.check_open()
+        self._backend.check_open()
         return self._n_ctx
 
     def pooling_type(self) -> int:
         """The pooling in use, as one of the `LLAMA_POOLING_TYPE_` constants."""
-        self._engine.check_open()
-        return self._engine.context.pooling_type
+        self._backend.check_open()
+        return self._backend.pooling_type
 
     def n_vocab(self) -> int:
         """The number of tokens in the vocabulary."""
@@ -1241,7 +1250,7 @@ class Llama:
         )
 
     @property
-    def _backend(self) -> LocalBackend:
+    def _backend(self) -> Backend:
         return self._residence.awake()
 
     @property
@@ -1259,13 +1268,15 @@ class Llama:
 
     _input_ids = property(lambda self: self.input_ids[: self.n_tokens])
     _scores = property(lambda self: self.scores[: self.n_tokens])
-    _is_recurrent = property(lambda self: self._engine.model.ask(raw.llama_model_is_recurrent))
-    _is_hybrid = property(lambda self: self._engine.model.ask(raw.llama_model_is_hybrid))
+    _is_recurrent = property(lambda self: self._backend.model.ask(raw.llama_model_is_recurrent))
+    _is_hybrid = property(lambda self: self._backend.model.ask(raw.llama_model_is_hybrid))
     _hybrid_cache_mgr = property(lambda self: fork.Checkpoints(self._engine) if self.is_hybrid else None)
 
     @property
     def _model(self) -> _internals.LlamaModel:
         self._residence.awake()
+        if self._options["isolated"]:
+            raise no_pointer()
         found: _internals.LlamaModel = vars(self).get("_model", self._vocabulary)
         return found
 
@@ -1286,11 +1297,11 @@ class Llama:
 
     @property
     def _logits_all(self) -> bool:
-        return self._engine.runner.logits_all
+        return self._backend.history.keeps_all_logits()
 
     @_logits_all.setter
     def _logits_all(self, wanted: bool) -> None:
-        self._engine.exclusively(self._engine.runner.keep_all_logits, bool(wanted))
+        self._backend.history.keep_all_logits(bool(wanted))
 
     @property
     def _requires_eval(self) -> bool:
@@ -1301,7 +1312,7 @@ class Llama:
         if stale:
             self._engine.sequence.logits = None
         else:
-            stateful.adopt_logits(self._backend)
+            self._backend.history.adopt_logits()
 
     @property
     def _sampler(self) -> Any:
@@ -1349,4 +1360,4 @@ def estimate_memory(model_path: _Path, mmproj_path: _Path | None = None, **optio
     fork.take_other_keywords(options.pop("kwargs"), options, Llama.__init__)
     config = drafting.take_config(options, options["draft_model"])
     projector = chat.projector_file(options, options["chat_handler"])
-    return footprint.estimate(options, config, options["draft_model"], projector)
+    return reloading.estimate(Recipe(options, config, options["draft_model"], ProjectorNeeds()), projector)

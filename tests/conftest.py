@@ -3,10 +3,12 @@
 import gc
 import signal
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 
 import llama_cpp
+from llama_cpp._errors import NoPointerError
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -17,6 +19,28 @@ FAILED = pytest.StashKey[bool]()
 
 # What earlier tests were already failed for. A traceback may hold it for the rest of the run.
 abandoned = Counter()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--isolated", action="store_true", help="load each Llama of this process with isolated=True")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _chosen_backend(request):
+    from tests.support.llamas import isolated_by_default  # after its asserts are registered for rewriting
+
+    with isolated_by_default() if request.config.getoption("--isolated") else nullcontext():
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except NoPointerError:
+        if not item.config.getoption("--isolated"):
+            raise
+    pytest.skip("It reaches for the engine or a pointer")
 
 
 def live_handles():

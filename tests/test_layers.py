@@ -19,7 +19,7 @@ LAYERS = [
     {"_agent"},
     {"llama_tokenizer"} | PUBLIC_RAW,
     ADAPTERS,
-    {"_wire"},
+    {"_wire", "_worker"},
     {"_core"},
     {"llama_grammar", "llama_cache", "llama_speculative"},
     {"_chat"},

@@ -52,7 +52,7 @@ def for_each(
             from tqdm.auto import tqdm
 
             bar = stack.enter_context(tqdm(total=len(items) if isinstance(items, Sized) else None, unit="request"))
-        n_parallel = llama._backend.engine.n_parallel
+        n_parallel = llama._backend.n_parallel
         results = map_in_order(attempt, requests(), batch, n_parallel, on_result=int if bar is None else bar.update)
     if draws_seeds:
         llama.set_seed(seed)

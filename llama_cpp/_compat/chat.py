@@ -96,7 +96,7 @@ def answer(llama: Host, keywords: Mapping[str, Any], call: Call) -> Any:
             return Detour(call).run_lazily_too(handler, llama=llama, **keywords)
         return as_reply(handler._reply_events(llama, keywords, call), keywords)
     except CancelledError:
-        llama._backend.engine.check_open()
+        llama._backend.check_open()
         if not call.cancelled:
             raise
     # It was aborted while its media was being read.

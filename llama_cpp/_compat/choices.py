@@ -34,7 +34,7 @@ def with_choices(
 
     if keywords["stream"]:
         return _joined((choice(seed, call) for seed in seeds), 1, _total)
-    responses = map_in_order(choice, seeds, call, min(count, llama._backend.engine.n_parallel))
+    responses = map_in_order(choice, seeds, call, min(count, llama._backend.n_parallel))
     llama.set_seed(seeds[-1])  # not that of whichever thread began last
     choices = [response["choices"][0] | {"index": index} for index, response in enumerate(responses)]
     return responses[0] | {"choices": choices, "usage": _total([response["usage"] for response in responses])}

@@ -50,7 +50,7 @@ def completion_events(
     llama: Host, given: Any, keywords: Mapping[str, Any], call: Call, visible_tokens: frozenset[int] = frozenset()
 ) -> Events:
     """If `given` is a `Prompt`, this closes it."""
-    backend, engine, tokenizer = llama._backend, llama._backend.engine, tokenizer_of(llama)
+    backend, tokenizer = llama._backend, tokenizer_of(llama)
     with closing(given if isinstance(given, Prompt) else Prompt([])):
         backend.check_can("generate")
         options = CompletionOptions.of(
@@ -63,8 +63,8 @@ def completion_events(
             scores_every_token=bool(keywords.get("_scores_every_token")),
         )
         prompt = completion_prompt(backend, tokenizer, given, options)
-        cache = llama.cache if engine.n_parallel == 1 else None
-        if cache is not None and engine.adapters.mix(options.lora) != engine.adapters.mix():
+        cache = llama.cache if backend.n_parallel == 1 else None
+        if cache is not None and not backend.is_default_lora(options.lora):
             cache = None
         if cache is not None:
             _load_cached_prefix(llama, cache, prompt.ids)
@@ -74,9 +74,7 @@ def completion_events(
 
         def on_finish(generated: list[int]) -> None:
             with suppress(CancelledError):  # both may evaluate a few tokens again, and the text is complete
-                # Programs go on through the raw API, unless another call is about to take the context.
-                if engine.n_parallel == 1 and engine.sequence.ended_in_draft and not engine.scheduler.requests():
-                    backend.take_back_draft()
+                backend.history.tidy_up()
                 if cache is not None:
                     cache[[*prompt.ids, *generated]] = llama.save_state()
 
@@ -113,10 +111,9 @@ def _noting_tokens(events: Events, handover: Handover) -> Events:
 
 
 def _load_cached_prefix(llama: Host, cache: Any, ids: list[int]) -> None:
-    sequence = llama._backend.engine.sequence
     try:
         state = cache[list(ids)]
-        if common_prefix(state.input_ids[: state.n_tokens], ids) > common_prefix(sequence.ids[: sequence.n], ids):
+        if common_prefix(state.input_ids[: state.n_tokens], ids) > llama._backend.history.shared_with(ids):
             seed = llama._seed
             llama.load_state(state)
             if is_random(seed) or is_random(llama._seed):
@@ -157,7 +154,7 @@ class _ThroughGenerate:
                 effort = Effort(effort.seconds + time.perf_counter() - asked)
                 known = (report.cached_tokens, report.prompt_scores) if report else (0, None)
                 if token is None or call.cancelled:
-                    backend.engine.check_open()
+                    backend.check_open()
                     ran_out = report and report.finish == "length"
                     reason = "abort" if call.cancelled else "length" if ran_out else "stop"
                     yield Step(None, None, *known, reason, effort)

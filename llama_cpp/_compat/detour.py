@@ -10,8 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from .._call import Call, MediaAccess
-from .._core.backend import Generation
-from .._core.local import LocalBackend
+from .._core.backend import Backend, Generation
 from .._engine.prompt import Prompt
 from .._engine.request import Report
 
@@ -22,7 +21,7 @@ _PACKAGE = __name__.partition(".")[0]
 class Detour:
     call: Call
     # For a replaced `generate`: the completion that it serves, and that one's report once ours has taken it up.
-    backend: LocalBackend | None = None
+    backend: Backend | None = None
     generation: Generation | None = None
     report: Report | None = None
 

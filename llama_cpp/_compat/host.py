@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from typing import Any, Protocol
 
 from .._call import Call, MediaAccess
-from .._core.backend import Tokenizer
+from .._core.backend import Backend, Tokenizer
 from .._core.local import LocalBackend
 from .._engine.state import LlamaState
+from .._errors import InvalidArgumentError
 from .._native.sampler import SamplingOptions
 from ..llama_cache import BaseLlamaCache
 from ..llama_tokenizer import BaseLlamaTokenizer, LlamaTokenizer
@@ -35,7 +36,9 @@ class Host(Tokenizer, Protocol):
     _latest_sampler: SamplingOptions | Any
 
     @property
-    def _backend(self) -> LocalBackend: ...
+    def _backend(self) -> Backend: ...
+    @property
+    def _ctx(self) -> Any: ...
     @property
     def generate(self) -> Callable[..., Any]: ...
     def set_seed(self, seed: int) -> None: ...
@@ -45,8 +48,8 @@ class Host(Tokenizer, Protocol):
 
 def begin(llama: Host, call: Call | None) -> Call:
     """The call that was passed in, that of the hook which is calling, or a new one. `abort` reaches it from now on."""
-    call = llama._backend.engine.watch(call or current_call() or Call(llama._media_access))
-    llama._backend.engine.check_callable()
+    call = llama._backend.watch(call or current_call() or Call(llama._media_access))
+    llama._backend.check_callable()
     return call
 
 
@@ -58,4 +61,6 @@ def tokenizer_of(llama: Host) -> Tokenizer:
 def drafter_of(llama: Host) -> Any:
     """`draft_model`, or its backend if it is a `Llama`."""
     backend = getattr(llama.draft_model, "_backend", None)
+    if backend and (llama._options["isolated"] or llama.draft_model._options["isolated"]):
+        raise InvalidArgumentError("With isolated=True on either side, give draft_model as a path, not as a Llama.")
     return backend if isinstance(backend, LocalBackend) else llama.draft_model

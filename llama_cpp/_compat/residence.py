@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from .. import _pool
 from .._call import Call
-from .._core.backend import Keepsake
-from .._core.local import LocalBackend
+from .._core.backend import Backend, Keepsake
 from .._errors import ClosedError, EngineError, InvalidArgumentError, ModelLoadError
 from .._locks import fork_safe_lock
 from .._native.handle import closed_error
@@ -40,7 +39,7 @@ class Residence:
     A call adds its lease and then reads `_ready`. Sleep clears `_ready` and then looks for leases.
     """
 
-    backend: LocalBackend  # while asleep, the closed one
+    backend: Backend  # while asleep, the closed one
 
     def __init__(self, stack: ExitStack, idle_timeout: float | None) -> None:
         """`stack` holds what has to be freed before the backend."""
@@ -56,12 +55,12 @@ class Residence:
         self._timer: threading.Thread | None = None
         self._timer_ends = threading.Event()
 
-    def settle(self, backend: LocalBackend, reload: Callable[[], LocalBackend], on_wake: Callable[..., None]) -> None:
+    def settle(self, backend: Backend, reload: Callable[[], Backend], on_wake: Callable[..., None]) -> None:
         """`on_wake` is a method, whose object is not kept alive. It is told whether a projector was loaded."""
         self.backend, self._reload, self._on_wake = backend, reload, weakref.WeakMethod(on_wake)
         self._stack.callback(backend.close)
 
-    def awake(self) -> LocalBackend:
+    def awake(self) -> Backend:
         if not self._ready:
             with self._lock:
                 if not self._changing:  # or else this thread is in the middle of that, and a callback asks
@@ -263,5 +262,6 @@ def _waking(method: Callable[..., Any]) -> Callable[..., Any]:
             kwargs["_call"] = self._residence.watch(kwargs.get("_call") or current_call() or Call(self._media_access))
         return while_awake(self, method, self, *args, **kwargs)
 
-    waking.__kwdefaults__ = method.__kwdefaults__  # where `call_method` looks for `_call`
+    # Where `call_method` looks for `_call`.
+    waking.__kwdefaults__ = method.__kwdefaults__  # type: ignore[attr-defined]
     return waking

@@ -1,20 +1,25 @@
-"""What `_core` asks of a loaded model. Callbacks and a prompt's media aside, all that crosses can be pickled."""
+"""What is asked of a loaded model, in this process or a worker. Callbacks aside, all that crosses can be pickled."""
 
-from collections.abc import Generator, Mapping, Sequence
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+from .. import llama_cpp as raw
 from .._call import Call
+from .._engine.engine import Engine
 from .._engine.keeping import Evaluated
 from .._engine.logprobs import TokenScore
 from .._engine.prompt import Prompt
-from .._engine.request import Effort
+from .._engine.request import Effort, Report
 from .._engine.state import LlamaState
+from .._errors import WorkerError
 from .._native.context import Floats
 from .._native.model import Model
 from .._native.projector import Bitmap, Projector, Text
 from .._native.sampler import SamplingOptions
 from .footprint import MemoryUsage
+from .history import History
 
 Task = Literal["generate", "embed", "rerank", "hidden_states"]
 
@@ -30,6 +35,7 @@ class Generation:
     scores_prompt: bool = False
     # Nobody needs each token at once: not a reader, and not the search for a stop string.
     can_wait: bool = False
+    may_run_ahead: bool = True  # of its reader, to keep its place in a batch
     continues: bool = False  # from what sequence 0 holds
     logits_processor: Any = None
     stopping_criteria: Any = None
@@ -56,6 +62,7 @@ class Keepsake:
     logits_all: bool
     had_projector: bool
     evaluated: Evaluated
+    loss: WorkerError | None = None  # what took the history, if no call has been told
 
 
 class Tokenizer(Protocol):
@@ -74,6 +81,39 @@ class Generates(Protocol):
 
 
 class Backend(Generates, Protocol):
+    n_parallel: int
+    history: History
+
+    @property
+    def engine(self) -> Engine:
+        """For what needs a pointer. It raises if the engine is in another process."""
+
+    @property
+    def worker_pid(self) -> int | None: ...
+    @property
+    def model_params(self) -> raw.llama_model_params: ...
+    @property
+    def context_params(self) -> raw.llama_context_params: ...
+    @property
+    def n_ctx(self) -> int: ...
+    @property
+    def pooling_type(self) -> int: ...
+    @property
+    def is_hybrid(self) -> bool: ...
+    def revive(self, *, forgive: bool) -> None:
+        """Start a worker in place of a dead one. With `forgive`, however many have died."""
+
+    def watch(self, call: Call) -> Call:
+        """Let `abort` and `stop` reach the call."""
+
+    def check_open(self) -> None: ...
+    def check_callable(self) -> None:
+        """Raise if the model is closed, or if its own callback is calling."""
+
+    def start(self, generation: Generation, call: Call) -> tuple[Report, Generator[int, Iterable[int] | None, None]]:
+        """`run` as bare tokens, for `Llama.generate`. Tokens sent in join the text."""
+
+    def load_projector(self, path: str, **settings: Any) -> Projector: ...
     def check_can(self, task: Task) -> None:
         """Raise if the model is closed, or of the wrong kind."""
 
@@ -88,6 +128,15 @@ class Backend(Generates, Protocol):
     def memory_usage(self) -> MemoryUsage: ...
     def save_state(self, seed: int) -> LlamaState: ...
     def load_state(self, state: LlamaState) -> None: ...
+    def load_lora(self, name: str, path: str | os.PathLike[str], scale: float) -> None: ...
+    def unload_lora(self, name: str) -> None: ...
+    def lora_names(self) -> list[str]: ...
+    def is_default_lora(self, choice: Any) -> bool: ...
+    def draft_summary(self) -> dict[str, float]: ...
+    def abort(self) -> None: ...
+    def stop(self) -> None:
+        """Make the calls in flight, and all later ones, raise."""
+
     def keep(self) -> Keepsake: ...
     def restore(self, kept: Keepsake) -> None: ...
     def close(self) -> None: ...

@@ -11,7 +11,6 @@ import numpy as np
 from .. import llama_cpp as raw
 from .._call import Call
 from .._engine import embeddings, hidden, keeping, snapshot
-from .._engine.adapters import Adapters
 from .._engine.drafts import DraftCounts, Speculation
 from .._engine.engine import Engine
 from .._engine.jump_forward import GrammarDrafter
@@ -20,17 +19,18 @@ from .._engine.picker import Picker, with_bias
 from .._engine.prompt import Prompt
 from .._engine.request import Effort, Policy, Report
 from .._engine.state import LlamaState
-from .._errors import CancelledError, EngineError, InvalidArgumentError
+from .._errors import EngineError, InvalidArgumentError
 from .._limits import limits
 from .._native import loading
 from .._native.context import Context, Floats
 from .._native.log import logger
-from .._native.preflight import ProjectorNeeds
 from .._native.process import dismiss_threads, return_free_memory
 from .._native.projector import Bitmap, Projector, Text, projectors_of
-from ..llama_speculative import SpecConfig, SpeculativeType
+from ..llama_speculative import SpeculativeType
 from . import drafting, footprint
 from .backend import Generation, Keepsake, Step, Task
+from .history import History
+from .recipe import Recipe
 
 # With several sequences, a completion keeps its place in the batch while its reader is this many tokens behind.
 _LOOKAHEAD = 32
@@ -44,14 +44,11 @@ _CHECKS = {
 
 
 class LocalBackend:
-    def __init__(
-        self, options: Mapping[str, Any], config: SpecConfig | None, draft_model: object, projector: ProjectorNeeds,
-        is_waking: bool = False,
-    ) -> None:  # fmt: skip
-        """`options` are the keywords of `Llama`. If it `is_waking`, `restore` brings the adapters.
+    worker_pid = None
 
-        On failure nothing stays allocated.
-        """
+    def __init__(self, recipe: Recipe, is_waking: bool) -> None:
+        """If it `is_waking`, `restore` brings the adapters. On failure nothing stays allocated."""
+        options, config, draft_model, projector = recipe
         self._config, self._draft_engine = config, None
         self.draft_counts = DraftCounts()  # of the latest request
         with ExitStack() as stack:
@@ -59,6 +56,7 @@ class LocalBackend:
             reserved = projector.n_bytes + drafting.offloaded_bytes(config, draft_model)
             context = loading.load(options, projector.n_ubatch, reserved)
             self.engine = engine = _start(context, options, bool(options["logits_all"]), stack)
+            self.n_parallel, self.history = engine.n_parallel, History(engine, bool(options["embedding"]))
             self._own_context = weakref.ref(context)
             self.model, self.capacity = engine.model, engine.runner.capacity
             engine.runner.n_keep = options.get("n_keep")
@@ -85,6 +83,41 @@ class LocalBackend:
             logger.info("%s", (raw.llama_print_system_info() or b"").decode(errors="replace"))
             self._stack = stack.pop_all()
 
+    @property
+    def model_params(self) -> raw.llama_model_params:
+        return self.model.params
+
+    @property
+    def context_params(self) -> raw.llama_context_params:
+        return self.engine.context.params
+
+    @property
+    def n_ctx(self) -> int:
+        return self.engine.context.n_ctx
+
+    @property
+    def pooling_type(self) -> int:
+        return self.engine.context.pooling_type
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.engine.runner.memory.needs_checkpoints
+
+    def revive(self, *, forgive: bool) -> None:
+        self.check_open()
+
+    def watch(self, call: Call) -> Call:
+        return self.engine.watch(call)
+
+    def check_open(self) -> None:
+        self.engine.check_open()
+
+    def check_callable(self) -> None:
+        self.engine.check_callable()
+
+    def load_projector(self, path: str, **settings: Any) -> Projector:
+        return Projector.load(self.model, path, **settings)
+
     def check_can(self, task: Task) -> None:
         self.engine.check_callable()
         _CHECKS[task](self.engine)
@@ -103,9 +136,8 @@ class LocalBackend:
         yield Step(None, None, report.cached_tokens, prompt_scores, report.finish, Effort(report.seconds))
 
     def start(self, generation: Generation, call: Call) -> tuple[Report, Generator[int, Iterable[int] | None, None]]:
-        """`run` as bare tokens, for `Llama.generate`. Tokens sent in join the text."""
         engine, policy = self.engine, Policy(generation.max_tokens, continues=generation.continues)
-        if generation.max_tokens and engine.n_parallel > 1:
+        if generation.max_tokens and engine.n_parallel > 1 and generation.may_run_ahead:
             policy.lookahead, policy.portion = _LOOKAHEAD, _PORTION if generation.can_wait else 1
         request = engine.new_request(generation.prompt, call, engine.adapters.mix(generation.lora), policy)
         request.report.prompt_scores = [] if generation.scores_prompt else None
@@ -139,12 +171,12 @@ class LocalBackend:
         return self.engine.exclusively(footprint.measure, self.engine, self._draft_engine)
 
     def save_state(self, seed: int) -> LlamaState:
-        self.take_back_draft()
+        self.history.take_back_draft()
         return self.engine.exclusively(snapshot.save, self.engine, seed)
 
     def load_state(self, state: LlamaState) -> None:
         if not getattr(state, "fingerprint", None):  # llama.cpp may refuse it, and then the old one is put back
-            self.take_back_draft()
+            self.history.take_back_draft()
         self.engine.exclusively(snapshot.load, self.engine, state)
 
     def keep(self) -> Keepsake:
@@ -153,7 +185,7 @@ class LocalBackend:
         if engine.context is not self._own_context():
             raise EngineError("This model was given another context, which it could not make again. It cannot sleep.")
         with suppress(EngineError):  # then the sequence is kept as its ids
-            self.take_back_draft()
+            self.history.take_back_draft()
         evaluated = engine.exclusively(keeping.keep, engine, limits.sleep_bytes)
         adapters, has_projector = engine.adapters.sources(), bool(projectors_of(self.model))
         return Keepsake(self.model.fingerprint, adapters, engine.runner.logits_all, has_projector, evaluated)
@@ -172,7 +204,10 @@ class LocalBackend:
 
         engine.exclusively(put_back)
         if kept.logits_all and not engine.sequence.spans:
-            self.take_back_draft()  # `scores` can be read at any time
+            self.history.take_back_draft()  # `scores` can be read at any time
+
+    def load_lora(self, name: str, path: str | os.PathLike[str], scale: float) -> None:
+        self.engine.exclusively(self.engine.adapters.load, name, path, scale)
 
     def unload_lora(self, name: str) -> None:
         def unload() -> None:
@@ -181,33 +216,14 @@ class LocalBackend:
 
         self.engine.exclusively(unload)
 
-    def evaluate(self, added: Sequence[int], call: Call, adapters: Adapters | None = None) -> None:
-        """Extend sequence 0. With nothing added, evaluate its last token again, for the logits."""
-        engine, sequence = self.engine, self.engine.sequence
-        ids = np.concatenate((sequence.ids[: sequence.n], np.array(added, np.intc)))
-        spans = [span for span in sequence.spans if span.end <= sequence.n]
-        policy = Policy(
-            continues=True, wants_embeddings=bool(added) and engine.context.params.embeddings, keeps_team=True
-        )
-        request = engine.request_for_ids(ids, spans, engine.watch(call), adapters or engine.adapters.mix(), policy)
-        for _ in engine.run(request):
-            pass
-        if request.report.finish == "abort":
-            raise CancelledError("The evaluation was aborted. n_tokens says how far it got.")
+    def lora_names(self) -> list[str]:
+        return self.engine.adapters.names()
 
-    def take_back_draft(self) -> None:
-        """Make the context end with sequence 0's last token, by evaluating that again, or all since a checkpoint."""
-        engine, sequence, adapters = self.engine, self.engine.sequence, self.engine.runner.adapters
-        at_risk = sequence.holds_draft and engine.runner.memory.may_lose_cells
-        is_free = engine.n_parallel == 1 or sequence not in engine.scheduler.holders
-        if (
-            (at_risk or sequence.ended_in_draft)
-            and adapters
-            and adapters.tag == sequence.adapters
-            and is_free
-            and sequence.n
-        ):
-            self.evaluate((), Call(), adapters)
+    def is_default_lora(self, choice: Any) -> bool:
+        return self.engine.adapters.mix(choice) == self.engine.adapters.mix()
+
+    def draft_summary(self) -> dict[str, float]:
+        return self.draft_counts.summary()
 
     def abort(self) -> None:
         self.engine.abort()

@@ -170,7 +170,7 @@ class Engine:
     def _next_token(self, request: Request) -> int | None:
         self.check_callable()
         reader = request.reader
-        reader.thread = threading.get_ident()
+        reader.thread = request.call.thread or threading.get_ident()
         try:
             needs_more = not request.output
             while needs_more and not request.served:

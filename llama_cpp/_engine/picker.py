@@ -39,15 +39,24 @@ class Picker:
 
     def pick(self, ids: Ids, logits: Floats) -> int | None:
         """The token that follows `ids`, or None if a criterion stops there. Neither array is changed."""
-        row = logits.copy() if self._processors else logits
-        for process in self._processors:
-            is_ours = isinstance(process, LogitBias)
-            row = process(ids, row) if is_ours else _checked_row(process(_for_callbacks(ids), row), len(logits))
-        token = self.sampler.sample(row)
+        token = self.sampler.sample(processed(self._processors, ids, logits) if self._processors else logits)
         return None if self._criteria and self._criteria(_for_callbacks(ids), logits.copy()) else token
 
     def close(self) -> None:
         self.sampler.close()
+
+
+def processed(processors: Iterable[Any], ids: Ids, logits: Floats) -> Floats:
+    row = logits.copy()
+    for process in processors:
+        is_ours = isinstance(process, LogitBias)
+        row = process(ids, row) if is_ours else _checked_row(process(_for_callbacks(ids), row), len(logits))
+    return row
+
+
+def plain_bias(model: Model, bias: Mapping[Any, float]) -> dict[int, float]:
+    tokens, amounts = _bias_arrays(model, bias)
+    return dict(zip(tokens.tolist(), amounts.tolist(), strict=True))
 
 
 def with_bias(model: Model, processors: Any, bias: Mapping[Any, float] | None) -> Any:

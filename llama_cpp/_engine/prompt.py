@@ -3,11 +3,10 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._native.handle import Handle
 from .._native.projector import Bitmap, MediaChunk, Projector, Text
 
 
@@ -23,6 +22,10 @@ class MediaSpan(NamedTuple):
         return self.start + self.n_cells
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
 @dataclass(eq=False)
 class Prompt:
     """Each media cell holds 31 bits of its chunk's content hash, so equal ids mean equal content."""
@@ -30,7 +33,7 @@ class Prompt:
     ids: list[int]
     text: str | None = None  # if it was given as text
     media: dict[MediaSpan, MediaChunk] = field(default_factory=dict)
-    _chunks: Handle | None = None
+    _chunks: _Closable | None = None
 
     @classmethod
     def with_media(cls, projector: Projector, parts: Sequence[Text | Bitmap]) -> "Prompt":

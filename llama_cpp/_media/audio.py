@@ -24,7 +24,7 @@ def decode_audio(data: bytes, projector: Projector, budget: Budget) -> Bitmap:
         raise exceeded(f"its length, {seconds:.0f} s,", "audio_seconds")
     budget.spend(int(seconds * projector.sample_rate) * 4)
     try:
-        samples = audio_samples(projector, data)
+        samples = projector.perform(audio_samples, data)
     except InvalidArgumentError as error:
         raise MediaError("it is damaged and cannot be decoded") from error
     if not np.abs(samples).max(initial=0) <= _LOUDEST:

@@ -41,7 +41,9 @@ def decode_video(
         (folder / "video").write_bytes(data)
         source = _probe(folder, call)
         check_dimensions(source.width, source.height)
-        advice = video_advice(projector, source.width, source.height, round(source.seconds * source.fps), source.fps)
+        advice = projector.perform(
+            video_advice, source.width, source.height, round(source.seconds * source.fps), source.fps
+        )
         fps = advice.frames / source.seconds if advice.frames else _FRAMES_PER_SECOND
         if source.seconds * fps > limits.video_frames + 0.5:
             raise exceeded(f"its length, {source.seconds * fps:.0f} sampled frames,", "video_frames")

@@ -64,7 +64,6 @@ def shim() -> ctypes.CDLL:
     library.shim_set_main_thread(threading.main_thread().ident)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: library.shim_set_main_thread(threading.get_ident()))
-        os.register_at_fork(before=Function("shim_dismiss_threads"))
     return library
 
 

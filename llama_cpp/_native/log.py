@@ -126,6 +126,19 @@ def set_filters(substrings: Iterable[str]) -> None:
     _filters = tuple(map(str, substrings))
 
 
+def get_filters() -> tuple[str, ...]:
+    return _filters
+
+
+def printable(text: str) -> str:
+    return text.translate(_ESCAPES)
+
+
+def relay(name: str, level: int, message: str) -> None:
+    """A record of another process."""
+    (_losses if name == _losses.name else logger).log(level, "%s", message)
+
+
 def _parse_verbosity(text: str) -> int:
     name = text.strip().lower()
     if name.isdecimal():

@@ -61,6 +61,10 @@ def cells_without_sound(projector: Projector, parts: Sequence[Text | Bitmap]) ->
                 outline.append(part)
             elif not mtmd_cpp.mtmd_bitmap_is_audio(part.handle.pointer):
                 outline.append(stack.enter_context(closing(part.blank())))
-        owner, chunks = projector.split(outline, False)
-        owner.close()
+        return projector.perform(_count_cells, outline)
+
+
+def _count_cells(projector: Projector, outline: Sequence[Text | Bitmap]) -> int:
+    owner, chunks = projector.split(outline, False)
+    owner.close()
     return sum(chunk.n_cells if isinstance(chunk, MediaChunk) else len(chunk) for chunk in chunks)

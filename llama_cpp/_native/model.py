@@ -55,7 +55,7 @@ def load_watched(load: Callable[..., object], flag: Flag) -> Callable[..., None]
 
 class Model:
     def __init__(self, path: str, params: raw.llama_model_params, parent: Handle | None = None) -> None:
-        start_backend()
+        self._start_library()
         self.path = checked_gguf(path, "Model")
         self.params = params  # llama.cpp keeps pointers into them
         self.closing = Flag()
@@ -79,6 +79,9 @@ class Model:
         except BaseException:
             self.close()
             raise
+
+    def _start_library(self) -> None:
+        start_backend()
 
     def _read_facts(self) -> None:
         model, vocab = self.handle.pointer, self.vocab

@@ -27,7 +27,8 @@ def dismiss_threads() -> None:
     GNU OpenMP keeps a team for each caller. Once they outnumber the CPUs it stops spinning at barriers, even though
     all teams but one are idle, and a step takes twice as long.
     """
-    if sys.platform != "win32":
+    # It looks for the CPU backend, which would start all the others in a process that has only isolated models.
+    if sys.platform != "win32" and start_backend.cache_info().currsize:
         _dismiss_threads()
 
 
@@ -35,6 +36,8 @@ def dismiss_threads() -> None:
 def start_backend() -> None:
     shim()
     raw.llama_backend_init()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_dismiss_threads)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -11,7 +11,7 @@ from contextlib import closing
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_uint32, c_void_p
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -37,6 +37,7 @@ _decode = Function("shim_chunk_decode", c_void_p, c_void_p, c_void_p, c_void_p, 
 
 # One type for all sizes: ctypes makes a new, cyclic one for each length, and `cast` makes a cycle too.
 _AnyBytes = ctypes.c_char * (sys.maxsize // 2)
+_Result = TypeVar("_Result")
 _loaded: "set[weakref.ref[Projector]]" = set()
 
 
@@ -79,6 +80,16 @@ class Bitmap:
     def adopt(cls, address: int) -> "Bitmap":
         return cls(Handle("bitmap", address, mtmd.mtmd_bitmap_free))
 
+    def __reduce__(self) -> tuple[Callable[..., "Bitmap"], tuple[object, ...]]:
+        """For a worker process."""
+        with self.handle.lock:
+            bitmap, data = self.handle.pointer, None
+            if size := mtmd.mtmd_bitmap_get_n_bytes(bitmap):
+                address = ctypes.addressof(mtmd.mtmd_bitmap_get_data(bitmap).contents)
+                data = bytes(memoryview(_AnyBytes.from_address(address))[:size])
+            shape = mtmd.mtmd_bitmap_get_nx(bitmap), mtmd.mtmd_bitmap_get_ny(bitmap)
+            return _rebuilt, (None if mtmd.mtmd_bitmap_is_audio(bitmap) else shape, data, self.is_video_frame)
+
     def blank(self) -> "Bitmap":
         """A picture of this size without pixels, which is enough for mtmd to lay out a prompt."""
         size = mtmd.mtmd_bitmap_get_nx(self.handle.pointer), mtmd.mtmd_bitmap_get_ny(self.handle.pointer)
@@ -101,6 +112,15 @@ class Bitmap:
         self.handle.close()
         for chunk in self.scaled:
             chunk._owner.close()
+
+
+def _rebuilt(shape: tuple[int, int] | None, data: bytes | None, is_video_frame: bool) -> Bitmap:
+    if shape is None:
+        return Bitmap.from_samples(np.frombuffer(data or b"", np.single))
+    bitmap = Bitmap(Handle.create("bitmap", _from_rgb, *shape, data, free=mtmd.mtmd_bitmap_free))
+    if is_video_frame:
+        bitmap.mark_as_video_frame()
+    return bitmap
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +186,8 @@ class ProjectorFile(NamedTuple):
 
 
 class Projector:
+    is_remote = False  # it stands for one in a worker process, and its address is no pointer
+
     def __init__(self, model: Model, handle: Handle, identity: object) -> None:
         """Projectors of equal `identity` make the same of a bitmap, so a prefix outlives a reload."""
         self.model, self.handle = model, handle
@@ -237,6 +259,10 @@ class Projector:
     @property
     def closed(self) -> bool:
         return self.handle.closed
+
+    def perform(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Call a module's function with the projector, in the process that has it."""
+        return function(self, *arguments)
 
     def split(self, parts: Sequence[Text | Bitmap], add_special: bool) -> tuple[Handle, list[list[int] | MediaChunk]]:
         """Tokenize the texts and preprocess the bitmaps. The chunks live as long as the returned handle."""

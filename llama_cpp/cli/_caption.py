@@ -148,6 +148,6 @@ def _caption(llm: Llama, names: list[str], total: int, arguments: Namespace, wri
         return True
 
     with tqdm(total=total, initial=total - len(names), unit="picture", disable=None) as bar:
-        return map_in_order(caption, names, llm._engine.watch(Call()), llm.n_parallel, on_result=bar.update).count(
+        return map_in_order(caption, names, llm._backend.watch(Call()), llm.n_parallel, on_result=bar.update).count(
             False
         )

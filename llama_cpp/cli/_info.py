@@ -49,7 +49,7 @@ def _build_facts() -> Iterator[tuple[str, object]]:
 def _model_facts(arguments: Namespace) -> Iterator[tuple[str, object]]:
     files = _model.find(arguments)
     with _model.load_vocabulary(files, arguments) as llm:
-        model, architecture = llm._engine.model, llm.metadata.get("general.architecture")
+        model, architecture = llm._backend.model, llm.metadata.get("general.architecture")
         yield "model", files.model
         yield "name", llm.metadata.get("general.name", "none")
         yield "architecture", architecture

@@ -86,6 +86,8 @@ def as_failure(error: Exception) -> Failure:
     if isinstance(error, (errors.ClosedError, errors.CancelledError)):
         return Failure(503, "The server is shutting down.", "shutting_down")
     log_failure("A request failed", error)
+    if isinstance(error, errors.WorkerError):
+        return Failure(503, "The model's process has died. Try again. The server's log says why.", "worker_died")
     if isinstance(error, MemoryError):
         return Failure(503, "The server is out of memory. Try again, or send less.", "out_of_memory")
     return Failure(500, "The server failed on this request. Its log says why.")

@@ -117,7 +117,7 @@ class Reply(Response):
 
     def _run_awake(self, loaded: Loaded) -> Response | Iterator[bytes]:
         try:
-            loaded.llama.wake()
+            loaded.llama._residence.run(lambda: loaded.llama._backend.revive(forgive=False))
         except (ModelLoadError, AdapterLoadError) as error:
             log_failure(f"The model {loaded.name!a} cannot wake", error)
             raise Failure(503, "This model cannot be loaded. The server's log says why.", "load_failed") from None

@@ -21,9 +21,11 @@ def add_args_from_model(parser: argparse.ArgumentParser, model: type[BaseModel])
         explanation = field.description or ""
         if not field.is_required() and field.default not in (None, "", []):
             explanation += f" (default: {field.default})"
+        is_switch = kinds == [bool]
         parser.add_argument(
             f"--{name}",
-            nargs="*" if list in kinds else None,
+            nargs="*" if list in kinds else "?" if is_switch else None,
+            const=True if is_switch else None,
             type=_converter([kind for kind in kinds if kind is not list]),
             help=explanation.strip().replace("%", "%%"),
         )

@@ -130,6 +130,8 @@ class ModelSettings(_Settings):
     """Drafted tokens that a recurrent model can take back without a checkpoint."""
     jump_forward: bool | None = None
     """Draft the text that a grammar forces. The default is on, unless flash_attn is false."""
+    isolated: bool = False
+    """Run the model in a process of its own, whose death the server survives."""
     cache: bool = False
     """Store the state after each request. Shared prefixes are reused without this too."""
     cache_type: Literal["ram", "disk"] = "ram"

@@ -122,7 +122,7 @@ def test_each_sequence_keeps_its_prompt_and_the_stalest_goes_first(monkeypatch, 
         say(llm, prompts[2], 1)
         monkeypatch.setattr(limits, "sleep_bytes", size_of_one * 5 // 2)
         llm.sleep()
-        again = [complete(llm, llm.tokenize(prompts[index].encode()) + [70]) for index in (0, 2, 1)]
+        again = [complete(llm, [*llm.tokenize(prompts[index].encode()), 70]) for index in (0, 2, 1)]
         assert [cached(response) > 50 for response in again] == [True, True, False]
 
 

@@ -1,6 +1,7 @@
 """Short ways to load a tiny model and read its answer."""
 
 import random
+from unittest import mock
 
 import numpy as np
 
@@ -12,6 +13,11 @@ def load(path=None, **options):
     """With a 32-bit cache, the shape of a batch changes the logits too little to change a greedy answer."""
     exact = {"type_k": "f32", "type_v": "f32", "flash_attn": False}
     return Llama(path or models.tiny(), **{"verbose": False, "n_threads": 1, "n_threads_batch": 1, **exact, **options})
+
+
+def isolated_by_default():
+    """A context in which every `Llama` gets a worker, unless it says otherwise."""
+    return mock.patch.dict(Llama.__init__.__kwdefaults__, isolated=True)
 
 
 def complete(llm, prompt, max_tokens=16, **options):

@@ -71,12 +71,12 @@ def write_non_causal(path, seed):
     file.save()
 
 
-def write_variable_non_causal(path, seed):
+def write_variable_non_causal(path, seed, n_positions=2048):
     file = begin_vision(path, seed, "gemma4uv", patch_tensors=())
     file.writer.add_vision_projector_scale_factor(1)
     file.linear("v.patch_embd", WIDTH, 3 * PATCH**2)
     file.normal("v.patch_embd.bias", WIDTH, scale=0.1)
-    file.normal("v.position_embd.weight", 2, 2048, WIDTH)
+    file.normal("v.position_embd.weight", 2, n_positions, WIDTH)
     for number, width in [(1, 3 * PATCH**2), (2, WIDTH), (3, WIDTH)]:
         file.norm(f"v.patch_norm.{number}", width)
         file.add(f"v.patch_norm.{number}.bias", np.zeros(width))

@@ -20,14 +20,14 @@ from ..._chat.multimodal.parts import find_items, mark_media, source_key
 from ..._chat.planning import plan_turn
 from ..._chat.templates.formatter import ChatFormatter
 from ..._core.chat import Conversation
-from ..._errors import ArgumentTypeError, MediaError, ModelLoadError
+from ..._errors import ArgumentTypeError, MediaError, ModelLoadError, no_pointer
 from ..._locks import cached_property
 from ..._media.bounds import Budget
 from ..._media.decode import Hooks, Item, bitmap_of, check_count
 from ..._media.sources import read_source
 from ..._native.files import absolute
 from ..._native.model import Model
-from ..._native.projector import Bitmap, Projector
+from ..._native.projector import Bitmap
 from ..detour import call_of_loader, is_replaced
 from ..handlers import Handler
 from ..host import Host
@@ -146,6 +146,8 @@ class MultimodalHandler(Handler):
     @property
     def mtmd_ctx(self) -> int | None:
         """The address of the projector for the model served last; None while none is loaded."""
+        if self._projectors.is_remote:
+            raise no_pointer()
         return self._projectors.address
 
     @mtmd_ctx.setter
@@ -163,8 +165,7 @@ class MultimodalHandler(Handler):
     def _init_mtmd_context(self, llama_model: Any) -> None:
         """Leave a projector for this model in `mtmd_ctx`. Runs at the start of every call."""
         load = partial(
-            Projector.load,
-            llama_model._backend.model,
+            llama_model._backend.load_projector,
             self._projector_path(),
             use_gpu=self.use_gpu,
             n_threads=llama_model.n_threads_batch,

@@ -38,6 +38,11 @@ class Projectors:
         slot = self._shown
         return None if slot.ours and (slot.projector is None or slot.projector.closed) else slot.address
 
+    @property
+    def is_remote(self) -> bool:
+        projector = self._shown.projector
+        return projector is not None and projector.is_remote and not projector.closed
+
     def assign(self, address: int | None) -> None:
         with self.lock:
             slot = self._shown
@@ -47,7 +52,7 @@ class Projectors:
                 slot = self._shown = self._spare
             # Whoever overwrites the pointer has, by custom, freed it. A leak is better than freeing it twice.
             if slot.projector is not None:
-                slot.projector.disown()
+                (slot.projector.close if slot.projector.is_remote else slot.projector.disown)()
             slot.address, slot.projector, slot.ours = address, None, False
 
     def begin_turn(self, model: Model, model_stack: ExitStack, handler_stack: ExitStack) -> None:

@@ -1,0 +1,1 @@
+"""The backend that runs a model in a process of its own."""
