@@ -31,6 +31,7 @@ nav:
   - Models: models.md
   - Moving from llama-cpp-python or the fork: compatibility.md
   - Memory and lifetime: memory.md
+  - Isolation: isolation.md
   - Images, audio and video: media.md
   - Agents: agents.md
   - Tools and structured output: tools.md

@@ -33,6 +33,11 @@ def _chosen_backend(request):
         yield
 
 
+def pytest_runtest_setup(item):
+    if item.config.getoption("--isolated") and item.get_closest_marker("in_process"):
+        pytest.skip("It needs the engine in this process")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     try:

@@ -35,6 +35,7 @@ class Generation:
     scores_prompt: bool = False
     # Nobody needs each token at once: not a reader, and not the search for a stop string.
     can_wait: bool = False
+    stop: Sequence[str] = ()  # its reader looks for these, and a backend does not run ahead of one
     may_run_ahead: bool = True  # of its reader, to keep its place in a batch
     continues: bool = False  # from what sequence 0 holds
     logits_processor: Any = None

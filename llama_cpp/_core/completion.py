@@ -40,6 +40,7 @@ def complete(
         n_top_logprobs=options.logprobs,
         scores_prompt=options.echo and scoring,
         can_wait=not options.stream and set(options.stop) <= {model.token_text(model.eos)},
+        stop=options.stop,
         logits_processor=options.logits_processor,
         stopping_criteria=options.stopping_criteria,
         draft_model=options.draft_model,

@@ -20,7 +20,7 @@ from .._engine.engine import Engine
 from .._engine.keeping import Evaluated
 from .._engine.picker import callables, plain_bias, processed
 from .._engine.prompt import Prompt
-from .._engine.request import Report
+from .._engine.request import Effort, Report
 from .._engine.state import LlamaState
 from .._errors import ArgumentTypeError, WorkerError, no_pointer
 from .._native import params
@@ -39,6 +39,10 @@ from .supervisor import Callbacks, Supervisor
 from .wire import Callback, LineClosed
 
 _Result = TypeVar("_Result")
+_STATE_FIELDS = (
+    *("input_ids", "scores", "n_tokens", "llama_state", "llama_state_size", "seed"),
+    *("format_version", "fingerprint", "checksum", "_media_spans", "_scores_seal"),
+)
 
 
 class WorkerBackend:
@@ -51,7 +55,8 @@ class WorkerBackend:
         params.context_params(options)  # what is refused here need not be picklable
         if progress is not None and not callable(progress):
             raise ArgumentTypeError("progress_callback must be a function of the fraction loaded.")
-        first = pinned._replace(options={**pinned.options, "progress_callback": progress and Callback("progress")})
+        told = None if progress is None else Callback("progress")
+        first = pinned._replace(options={**pinned.options, "progress_callback": told})
         with ExitStack() as stack:
             stack.callback(return_free_memory)
             self._supervisor = supervisor = Supervisor(pinned)
@@ -120,7 +125,14 @@ class WorkerBackend:
         return projector.prompt_of(parts)
 
     def run(self, generation: Generation, call: Call) -> Generator[Step, None, None]:
-        return self._generate("run", generation, call)
+        with closing(self._generate("run", generation, call)) as portions:
+            for portion in portions:
+                for fields, effort in portion:
+                    self.check_callable()
+                    step = Step._make((*fields, Effort._make(effort)))
+                    # After an abort a stream gives no more text, while a whole reply has all that was made.
+                    if step.token is None or generation.can_wait or not call.cancelled:
+                        yield step
 
     def start(self, generation: Generation, call: Call) -> tuple[Report, Generator[int, Iterable[int] | None, None]]:
         report = Report()
@@ -173,8 +185,8 @@ class WorkerBackend:
         if not hasattr(state, "llama_state"):
             raise ArgumentTypeError(f"load_state takes a LlamaState, not {type(state).__name__}.")
         # Its class may be one that the worker cannot import.
-        plain = LlamaState(state.input_ids, state.scores, state.n_tokens, bytes(state.llama_state), 0, 0)
-        for name in ("llama_state_size", "format_version", "fingerprint", "checksum", "_media_spans", "_scores_seal"):
+        plain = LlamaState.__new__(LlamaState)
+        for name in _STATE_FIELDS:
             if hasattr(state, name):
                 setattr(plain, name, getattr(state, name))
         self._forward("load_state", plain)
@@ -252,9 +264,9 @@ class WorkerBackend:
                 stopping_criteria=None,
             )
             sent = replace(sent, **{name: Callback(name) for name in callbacks})  # type: ignore[arg-type]
-            if tell := call.on_progress:
+            if (tell := call.on_progress) is not None:
                 callbacks = {**callbacks, "on_progress": lambda *counts: _nothing(tell(*counts))}
-            arguments = sent, held and held.key, bool(tell)
+            arguments = sent, held and held.key, tell is not None
             try:
                 result = yield from supervisor.stream(worker, method, arguments, call, callbacks)
             except GeneratorExit:

@@ -69,21 +69,21 @@ class _Answer:
             # `Thread.start` would wait for ever if the thread dies for lack of memory. This way its line closes.
             _thread.start_new_thread(self._run, ())
         except RuntimeError as error:
-            self._end(Kind.ERROR, OutOfMemoryError(f"The worker cannot start a thread: {error}."))
+            self._end("error", OutOfMemoryError(f"The worker cannot start a thread: {error}."))
 
     def _run(self) -> None:
         try:
             _this_thread.answer = self
             result = self._work(self._line.receive())
         except BaseException as error:
-            self._end(Kind.ERROR, error)
+            self._end("error", error)
         else:
-            self._end(Kind.RESULT, result)
+            self._end("result", result)
 
     def log(self, record: logging.LogRecord) -> None:
         with self._lock, suppress(LineClosed):
             if self._is_listening:
-                self._line.send((Kind.LOG, record.name, record.levelno, record.getMessage()))
+                self._line.send(("log", record.name, record.levelno, record.getMessage()))
 
     def _work(self, opening: Opening) -> Any:
         for field in fields(limits):
@@ -106,14 +106,14 @@ class _Answer:
                     return end.value
                 with self._lock:
                     self._is_listening = False
-                    sent = self._ask(Kind.ITEM, item)
+                    sent = self._ask("item", item)
                     self._is_listening = True
 
     def _call_back(self, name: str, *arguments: object) -> Any:
         with self._lock:
             if not self._is_listening:
                 raise CancelledError("The request was cancelled.")
-            return self._ask(Kind.CALLBACK, name, arguments)
+            return self._ask("callback", name, arguments)
 
     def _ask(self, *message: object) -> Any:
         self._line.send(message)
@@ -132,9 +132,9 @@ class _Answer:
             try:
                 data = pack((kind, value))
             except MemoryError:
-                data = pack((Kind.ERROR, OutOfMemoryError("The worker has no memory left to send its result.")))
+                data = pack(("error", OutOfMemoryError("The worker has no memory left to send its result.")))
             except Exception as error:
-                data = pack((Kind.ERROR, EngineError(f"The worker cannot send {value!r:.200}: {error}.")))
+                data = pack(("error", EngineError(f"The worker cannot send {value!r:.200}: {error}.")))
             self._line.send_packed(data)
 
 

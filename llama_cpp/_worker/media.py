@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from .. import mtmd_cpp as mtmd
 from .._call import Call
 from .._engine.prompt import Prompt
-from .._errors import LlamaError
+from .._errors import LlamaError, no_pointer
 from .._native.handle import Handle
 from .._native.model import Model
 from .._native.projector import Bitmap, Projector, Text
@@ -21,6 +21,16 @@ from .wire import LineClosed
 
 _Result = TypeVar("_Result")
 _keys = itertools.count(1)
+
+
+class _ProjectorKey(Handle):
+    """Owns a projector in the worker. Its key must never reach native code here."""
+
+    __slots__ = ()
+
+    @property
+    def pointer(self) -> int:
+        raise no_pointer()
 
 
 class _SentPicture(NamedTuple):
@@ -36,12 +46,17 @@ class RemoteProjector(Projector):
         self._order = order = ProjectorOrder(next(_keys), path, settings)
         self._sent: weakref.WeakKeyDictionary[Bitmap, _SentPicture] = weakref.WeakKeyDictionary()
         with model.handle.lock:
-            self.handle = Handle("projector", order.key, partial(_free, supervisor), model.handle)
+            self.handle = _ProjectorKey("projector", order.key, partial(_free, supervisor), model.handle)
         try:
             self.sees, self.hears, self.sample_rate = supervisor.ask("describe_projector", order)
         except BaseException:
             self.close()
             raise
+
+    @property
+    def address(self) -> int:
+        self.handle.check_open()
+        return self._order.key
 
     def perform(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         self.handle.check_open()

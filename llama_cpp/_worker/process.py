@@ -21,7 +21,7 @@ from .._call import Call
 from .._errors import ArgumentTypeError, EngineError, WorkerError
 from .._limits import limits
 from .._native import log
-from .wire import CONTROL, NO_SIGNAL, Kind, Line, LineClosed, Opening, pack
+from .wire import CONTROL, NO_SIGNAL, Line, LineClosed, Opening, pack
 
 # It runs none of the program's own code, so that needs no `__main__` guard.
 _START = (
@@ -155,22 +155,18 @@ class Exchange:
     def receive(self) -> tuple[bool, Any]:
         """Whether the call has ended, and its result or its next item. Callbacks run here, on the calling thread."""
         while True:
-            if self.line.socket.fileno() < 0:
-                raise LineClosed
             kind, *content = self.line.receive()
-            if kind is Kind.LOG:
+            if kind == "log":
                 self.worker.log(*content)
-            elif kind is Kind.CALLBACK:
+            elif kind == "callback":
                 self.answer(self._callbacks[content[0]](*content[1]))
             else:
-                self._is_over = kind is not Kind.ITEM
-                if kind is Kind.ERROR:
+                self._is_over = kind != "item"
+                if kind == "error":
                     raise content.pop()  # in no variable, or frame and exception would keep each other alive
                 return self._is_over, content[0]
 
     def answer(self, value: object) -> None:
-        if self.line.socket.fileno() < 0:
-            raise LineClosed
         # A cancellation on the control socket might be overtaken.
         self.line.send((value, self._call.cancelled))
 

@@ -1,6 +1,7 @@
 """What a worker does for its caller. Each method gets the `Caller` first, and a generator's items go one by one."""
 
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -10,15 +11,20 @@ from typing import Any, NamedTuple
 from .. import llama_cpp as raw
 from .._call import Call
 from .._core import footprint
-from .._core.backend import Generation, Keepsake, Step
+from .._core.backend import Generation, Keepsake
 from .._core.local import LocalBackend
 from .._core.recipe import Recipe
 from .._engine.prompt import MediaSpan, Prompt
 from .._engine.request import Report
-from .._errors import ModelLoadError
+from .._errors import LlamaError, ModelLoadError
 from .._native.projector import Bitmap, Projector, ProjectorFile, Text
 from .._native.vocabulary import ModelFacts, facts_of
 from .wire import Callback
+
+# A `Step`'s fields and those of its `Effort`, which pickle five times as fast without their classes.
+PlainStep = tuple[tuple[Any, ...], tuple[Any, ...]]
+# A message takes half a millisecond from the model, and no reader sees a token come one video frame late.
+_PORTION_SECONDS = 0.04
 
 
 class Caller(NamedTuple):
@@ -81,8 +87,37 @@ class Service:
     def forward(self, caller: Caller, method: str, *arguments: object) -> Any:
         return attrgetter(method)(self.backend)(*[caller.call if each is TheCall else each for each in arguments])
 
-    def run(self, caller: Caller, generation: Generation, key: int | None, tells: bool) -> Generator[Step, None, None]:
-        return self.backend.run(self._equipped(caller, generation, key, tells), caller.call)
+    def run(
+        self, caller: Caller, generation: Generation, key: int | None, tells: bool
+    ) -> Generator[list[PlainStep], None, None]:
+        """A fast model's steps go in portions, each ending where the reader might stop."""
+        generation, model = self._equipped(caller, generation, key, tells), self.backend.model
+        # With `logits_all` a program may read `scores` between two chunks.
+        budget = _PORTION_SECONDS if generation.may_run_ahead and not self.backend.history.keeps_all_logits() else 0
+        last_bytes = {stop.encode(errors="replace")[-1] for stop in generation.stop if stop}
+        portion: list[PlainStep] = []
+        due = before = 0.0
+        with closing(self.backend.run(generation, caller.call)) as steps:
+            try:
+                for count, step in enumerate(steps, 1):
+                    portion.append((step[:-1], step.effort[:]))
+                    now = time.monotonic()
+                    has_time_for_another, before = now + (now - before) < due, now
+                    if (
+                        not has_time_for_another
+                        or count == generation.max_tokens
+                        or step.token is None
+                        or step.token in model.end_tokens
+                        or (last_bytes and not last_bytes.isdisjoint(model.piece(step.token, True)))
+                    ):
+                        ready, portion = portion, []
+                        yield ready
+                        before = time.monotonic()
+                        due = before + budget
+            except LlamaError:
+                if portion:
+                    yield portion
+                raise
 
     def start(
         self, caller: Caller, generation: Generation, key: int | None, tells: bool

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Generator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -62,17 +62,21 @@ class Supervisor:
     ) -> Generator[Any, Any, Any]:
         """The worker makes an item only when it is asked for, as a generator in this process would."""
         with closing(worker.open(method, arguments, call, callbacks)) as exchange:
-            while not (received := self.receive(exchange))[0]:
-                sent = yield received[1]
+            is_over, value = self.receive(exchange)
+            while not is_over:
+                sent = yield value
                 self.check_callable()
-                with suppress(LineClosed):  # `receive` reports it
-                    exchange.answer(sent)
-            return received[1]
+                is_over, value = self.receive(exchange, sent)
+            return value
 
-    def receive(self, exchange: Exchange) -> tuple[bool, Any]:
-        with suppress(LineClosed):
+    def receive(self, exchange: Exchange, *answer: object) -> tuple[bool, Any]:
+        """The next item or the result, after an answer to the last item."""
+        try:
+            if answer:
+                exchange.answer(*answer)
             return exchange.receive()
-        raise self.mourn(exchange.worker)
+        except LineClosed:
+            raise self.mourn(exchange.worker) from None
 
     def mourn(self, worker: Worker) -> LlamaError:
         """The error for a call that needed this worker."""

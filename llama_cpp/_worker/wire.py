@@ -7,8 +7,7 @@ control socket, hands the worker its end of each line, and carries cancellations
 import pickle
 import socket
 import struct
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._limits import Limits
 
@@ -31,14 +30,8 @@ class Opening(NamedTuple):
     log_filters: tuple[str, ...]
 
 
-class Kind(Enum):
-    """Of a message from the worker. The caller answers ITEM, to ask for the next, and CALLBACK."""
-
-    RESULT = auto()
-    ERROR = auto()
-    ITEM = auto()
-    CALLBACK = auto()
-    LOG = auto()
+# Of a message from the worker. The caller answers "item", to ask for the next, and "callback".
+Kind = Literal["result", "error", "item", "callback", "log"]
 
 
 class Callback(NamedTuple):
@@ -55,11 +48,14 @@ class Line:
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)  # whatever default timeout the program has set
         self.socket = end
+        self._reader = open(end.fileno(), "rb", closefd=False)  # noqa: SIM115  the socket owns the descriptor
 
     def send(self, message: object) -> None:
         self.send_packed(pack(message))
 
     def send_packed(self, data: bytes) -> None:
+        if self.socket.fileno() < 0:  # as in a forked child
+            raise LineClosed
         length = _LENGTH.pack(len(data))
         try:
             for part in (length + data,) if len(data) < _SMALL_MESSAGE else (length, data):
@@ -71,18 +67,13 @@ class Line:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return pickle.loads(self._read(length))
 
-    def _read(self, length: int) -> bytearray:
-        data = bytearray(length)
-        rest = memoryview(data)
-        while rest:
-            try:
-                count = self.socket.recv_into(rest)
-            except ConnectionError:
-                count = 0
-            if not count:
-                raise LineClosed
-            rest = rest[count:]
-        return data
+    def _read(self, length: int) -> bytes:
+        try:
+            if self.socket.fileno() >= 0 and len(data := self._reader.read(length)) == length:
+                return data
+        except ConnectionError:
+            pass
+        raise LineClosed
 
 
 def pack(message: object) -> bytes:

@@ -30,7 +30,7 @@ def wait_until(condition):
         time.sleep(0.001)
 
 
-@pytest.mark.parametrize(("n_parallel", "n_said"), [(1, 6), (2, 7)])
+@pytest.mark.parametrize(("n_parallel", "n_said"), [(1, 6), pytest.param(2, 7, marks=pytest.mark.in_process)])
 def test_abort_returns_the_text_so_far_and_spares_later_calls(n_parallel, n_said):
     llm = load(n_parallel=n_parallel)
     response = complete(llm, "abc", 100, logits_processor=at_length(10, llm.abort))
@@ -51,18 +51,20 @@ def test_abort_ends_a_paused_stream():
 def test_abort_ends_running_and_waiting_requests(n_parallel):
     llm = load(n_parallel=n_parallel, n_ctx=8192)
     slowly = [lambda _ids, scores: time.sleep(0.01) or scores]
+    scheduler = llm._engine.scheduler
     with ThreadPoolExecutor(4) as pool:
         futures = [pool.submit(complete, llm, prompt, None, logits_processor=slowly) for prompt in "abcd"]
-        wait_until(lambda: len(llm._engine.scheduler.requests()) == 4)
+        wait_until(lambda: len(scheduler.requests()) == 4)
         llm.abort()
         assert [finish(future.result()) for future in futures] == ["abort"] * 4
 
 
 def test_abort_stops_a_prompt_in_the_middle_of_a_batch():
     llm = load(models.smollm(), n_ctx=2048, n_batch=2048)
+    runner = llm._engine.runner
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(complete, llm, [500] * 2000)
-        wait_until(lambda: llm._engine.runner.in_flight)
+        wait_until(lambda: runner.in_flight)
         llm.abort()
         response = future.result()
     assert (text_of(response), finish(response), llm.n_tokens) == ("", "abort", 0)
@@ -111,6 +113,7 @@ def requests_alive():
 
 
 @pytest.mark.parametrize("n_parallel", [1, 2])
+@pytest.mark.in_process
 def test_aborted_requests_leave_nothing(n_parallel):
     llm, before = load(n_parallel=n_parallel), requests_alive()
 
@@ -123,6 +126,7 @@ def test_aborted_requests_leave_nothing(n_parallel):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.in_process
 def test_cancelled_tasks_leave_nothing(stream):
     llm, loop = AsyncLlama(models.tiny(), verbose=False, n_threads=1, n_ctx=8192), asyncio.new_event_loop()
     before, threads = requests_alive(), threading.active_count()

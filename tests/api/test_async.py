@@ -67,6 +67,7 @@ def test_a_timeout_stops_the_native_work_and_the_model_goes_on():
 
 
 @pytest.mark.parametrize("ending", ["drop", "aclose"])
+@pytest.mark.in_process
 def test_a_stream_left_half_read_is_freed(ending):
     async def scenario(llm):
         stream = await llm("abc", max_tokens=400, stream=True)

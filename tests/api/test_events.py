@@ -48,6 +48,7 @@ def test_a_chat_with_tools_ends_with_its_stop_string_or_its_call():
         assert (type(done), done.reason, done.stop) == (Done, "tool_calls", None)
 
 
+@pytest.mark.in_process
 def test_what_crosses_to_the_backend_and_back_can_be_pickled():
     class Pickling(LocalBackend):
         def run(self, generation, call):

@@ -129,6 +129,7 @@ def test_timings_have_llama_server_s_fields_and_arithmetic():
 
 
 @pytest.mark.parametrize("n_parallel", [1, 2])
+@pytest.mark.in_process
 def test_timings_count_only_the_steps_of_their_request(n_parallel, monkeypatch):
     """On a clock that moves by a second for each pick, and by an hour whenever the reader pauses."""
     now = [0.0]

@@ -19,6 +19,7 @@ llm = Llama(
     draft_model=LlamaPromptLookupDecoding() if "lookup" in setup else None,
     chat_handler=MTMDChatHandler(setup["mmproj"], verbose=False) if "mmproj" in setup else None,
     verbose=False,
+    isolated=setup.get("isolated", False),
 )
 
 

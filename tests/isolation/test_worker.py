@@ -56,6 +56,16 @@ def test_the_answers_and_states_are_those_of_this_process():
             assert copy.worker_pid not in (None, apart.worker_pid)
 
 
+@pytest.mark.parametrize("model", [models.tiny, models.tiny_hybrid])
+def test_the_context_ends_where_the_completion_does(model):
+    with load(model(), isolated=True) as apart, load(model()) as here:
+        text = say(here, PROMPT, 40)
+        say(apart, PROMPT, 40)
+        for options in ({"max_tokens": 11}, *({"stop": text[at : at + 3], "max_tokens": 40} for at in (5, 12, 20))):
+            assert complete(apart, PROMPT, **options)["choices"] == complete(here, PROMPT, **options)["choices"]
+            assert apart.eval_tokens == here.eval_tokens
+
+
 @pytest.mark.parametrize("pair", [models.tiny_vision, models.tiny_mrope])
 @pytest.mark.parametrize("n_threads", [1, 6])
 def test_pictures_give_the_same_logits_whether_they_are_sent_early_or_together(pair, n_threads):
@@ -106,6 +116,16 @@ def test_callbacks_run_on_the_calling_thread_and_their_errors_arrive_unchanged()
         with pytest.raises(EngineError, match="callback cannot"):
             say(llm, PROMPT, logits_processor=lambda *_: say(llm, "a"))
         assert say(llm, PROMPT) == usual
+
+
+@pytest.mark.parametrize("n_parallel", [1, 2])
+def test_abort_ends_running_and_waiting_calls_and_spares_the_worker(n_parallel):
+    with load(isolated=True, n_parallel=n_parallel, n_ctx=8192) as llm, ThreadPoolExecutor(3) as pool:
+        pid, usual = llm.worker_pid, say(llm, PROMPT)
+        calls = [pool.submit(complete, llm, prompt, None, n=128) for prompt in "abc"]
+        until(lambda: llm.abort() or all(call.done() for call in calls))
+        assert [call.result()["choices"][-1]["finish_reason"] for call in calls] == ["abort"] * 3
+        assert (say(llm, PROMPT), llm.worker_pid) == (usual, pid)
 
 
 def test_what_needs_a_pointer_says_why_and_clean_up_code_passes_over_it():

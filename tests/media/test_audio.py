@@ -44,6 +44,7 @@ def test_the_answer_depends_on_the_sound(llm):
 
 @needs_ffmpeg
 @pytest.mark.parametrize("suffix", ["wav", "mp3", "flac"])
+@pytest.mark.in_process
 def test_stereo_at_another_rate_keeps_its_pitch_and_length(llm, tmp_path, suffix):
     path = ffmpeg("-i -", tmp_path / f"a.{suffix}", wav(tone(1, rate=44100), 44100, channels=2))
     assert answer(llm, sound(path))

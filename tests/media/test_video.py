@@ -45,6 +45,7 @@ def test_frames_are_merged_in_pairs_with_the_time_between(llm, tmp_path):
     assert "Video:[0m0.00s]" in text
 
 
+@pytest.mark.in_process
 def test_a_projector_may_choose_frames_size_and_time_stamps(llm, tmp_path, monkeypatch):
     # No test model is of such a family, so mtmd's answer for Qwen3-VL is stood in for.
     advice = mtmd_cpp.mtmd_video_config(mtmd_cpp.MTMD_VIDEO_TEMPLATE_QWEN3VL, 2.0, 4, 32, 32)

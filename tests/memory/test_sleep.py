@@ -207,6 +207,7 @@ def test_a_waiting_sleep_can_be_ended(method, error):
         stream.close()
 
 
+@pytest.mark.in_process
 def test_calls_on_many_threads_never_notice_sleep():
     with load(n_parallel=2, idle_timeout=1e-4) as llm, load(idle_timeout=1e-4) as draft, ThreadPoolExecutor(3) as pool:
         llm.draft_model, tokenizer = draft, llm.tokenizer()

@@ -95,7 +95,9 @@ class Dialect:
 
 
 # The form that most open models have met in training.
-GENERIC = Dialect('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", switch="<tool_call>", untrained=True)
+GENERIC = Dialect(
+    '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", switch="<tool_call>", untrained=True
+)
 
 
 def _loose(marker: str) -> str:
