@@ -1,19 +1,20 @@
 """Whether a `Llama` is awake: who is using its backend, and freeing and loading that."""
 
+import atexit
 import functools
 import inspect
 import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import GeneratorType
 from typing import Any, TypeVar
 
 from .. import _pool
 from .._call import Call
 from .._core.backend import Backend, Keepsake
-from .._errors import ClosedError, EngineError, InvalidArgumentError, ModelLoadError
+from .._errors import ClosedError, EngineError, InvalidArgumentError, ModelLoadError, OutOfMemoryError
 from .._locks import fork_safe_lock
 from .._native.handle import closed_error
 from .._native.log import logger
@@ -24,6 +25,8 @@ from .detour import current_call
 _Result = TypeVar("_Result")
 _Class = TypeVar("_Class", bound=type)
 _POLL_SECONDS = 0.01
+_timers: "dict[threading.Thread, threading.Event]" = {}  # those that run, and what ends each
+_is_exiting = False
 
 
 class _Lease:
@@ -65,6 +68,7 @@ class Residence:
             with self._lock:
                 if not self._changing:  # or else this thread is in the middle of that, and a callback asks
                     self._change(self._wake)
+                    self.start_timer()
         return self.backend
 
     def run(self, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
@@ -131,11 +135,13 @@ class Residence:
         if self._idle_timeout and not (self._timer and self._timer.is_alive()) and self._ready and not self._closed:
             self._timer_ends.set()  # that of any thread which came here at the same moment
             self._timer_ends = ends = threading.Event()
+            watch = functools.partial(self._watch_idleness, self._idle_timeout, ends)
             self._timer = timer = threading.Thread(
-                target=self._watch_idleness, args=(self._idle_timeout, ends), name="llama-idle", daemon=True
+                target=_run_timer, args=(watch, ends), name="llama-idle", daemon=True
             )
             self._used = time.monotonic()
-            _pool.start(timer)
+            with suppress(OutOfMemoryError):  # the call keeps its result, and the next one tries again
+                _pool.start(timer)
 
     def _stream(self, chunks: Generator[Any, Any, Any], lease: _Lease, reference: Any) -> Generator[Any, Any, Any]:
         try:
@@ -227,6 +233,25 @@ class Residence:
             self._stack.close()
         finally:
             self.backend.close()
+
+
+def _run_timer(watch: Callable[[], None], ends: threading.Event) -> None:
+    _timers[threading.current_thread()] = ends
+    try:
+        if not _is_exiting:
+            watch()
+    finally:
+        del _timers[threading.current_thread()]
+
+
+@atexit.register
+def _end_timers() -> None:
+    """The interpreter would stop one in the middle of a sleep, with locks that `Llama.__del__` then waits for."""
+    global _is_exiting
+    _is_exiting = True
+    for timer, ends in _timers.copy().items():
+        ends.set()
+        timer.join()
 
 
 def while_awake(llama: Any, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:

@@ -31,7 +31,7 @@ from tests.media import chatting
 from tests.safety.support import about_pictures
 from tests.support import models
 from tests.support.llamas import cached, complete, letters, load, say, text_of
-from tests.support.process import run_function
+from tests.support.process import run_function, run_python
 from tests.support.server import until
 
 PROMPT = letters(60, 0)
@@ -284,3 +284,25 @@ def test_the_memory_goes_back_to_the_system():
     awake, asleep = map(int, run_function(print_resident_bytes, models.smollm()).split())
     assert awake > 150e6
     assert asleep < 25e6
+
+
+def test_a_program_can_end_while_its_model_falls_asleep():
+    code = """
+        import threading, time
+        from tests.support.llamas import load
+
+        llm, is_falling_asleep = load(idle_timeout=0.01), threading.Event()
+        stream = llm("a", stream=True)  # keeps it awake
+        llm._stack.callback(time.sleep, 0.3)
+        llm._stack.callback(is_falling_asleep.set)
+        del stream
+        is_falling_asleep.wait()
+    """
+    assert not run_python(code, timeout=30).stderr
+
+
+def test_a_model_that_a_private_name_has_woken_sleeps_again():
+    with load(idle_timeout=0.01) as llm:
+        until(lambda: llm.is_sleeping)
+        assert not llm._logits_all
+        until(lambda: llm.is_sleeping, 20)
