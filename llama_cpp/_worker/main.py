@@ -3,6 +3,7 @@
 import _thread
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -27,6 +28,9 @@ _this_thread = threading.local()
 
 def serve(control_fd: int, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Each open call takes a descriptor, and the caller may raise its own limit later.
+    with suppress(ValueError, OSError):  # macOS refuses an infinite one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     log.logger.addHandler(_LogToCaller())
     log.logger.propagate = False
     control, service = socket.socket(fileno=control_fd), Service()

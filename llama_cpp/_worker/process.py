@@ -8,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +21,7 @@ from typing import IO, Any
 from .._call import Call
 from .._errors import ArgumentTypeError, EngineError, WorkerError
 from .._limits import limits
+from .._locks import fork_safe_lock
 from .._native import log
 from .wire import CONTROL, NO_SIGNAL, Line, LineClosed, Opening, pack
 
@@ -31,6 +33,7 @@ _START = (
 _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1"}
 _LOG_LINES, _LOG_BYTES = 20, 4096
 _SECONDS_TO_UNWIND, _SECONDS_TO_EXIT = 5, 60
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.01
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
 
@@ -42,9 +45,11 @@ class Worker:
         self._numbers, self._logged = itertools.count(), deque[str](maxlen=_LOG_LINES)
         self._lines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._last_words: str | None = None
-        # A file, since a pipe would need a thread to empty it.
-        self._output = _nameless_file()
-        self._control, theirs = socket.socketpair()
+        self._reaping = fork_safe_lock()
+        with _standard_streams_taken():
+            # A file, since a pipe would need a thread to empty it.
+            self._output = _nameless_file()
+            self._control, theirs = socket.socketpair()
         with theirs:
             try:
                 self._control.setblocking(True)
@@ -68,7 +73,7 @@ class Worker:
 
     @property
     def is_alive(self) -> bool:
-        return not self.is_mourned and self._process.poll() is None
+        return not self.is_mourned and not self._has_ended()
 
     def open(
         self, method: str, arguments: tuple[Any, ...], call: Call, callbacks: Mapping[str, Callable[..., Any]]
@@ -120,9 +125,12 @@ class Worker:
 
     def kill(self) -> None:
         """End and reap it. It holds nothing that the system does not take back."""
-        self._process.kill()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_SECONDS_TO_EXIT)
+        with self._reaping, suppress(ProcessLookupError):
+            if not self._has_ended():
+                os.kill(self.pid, signal.SIGKILL)
+        deadline, pause = time.monotonic() + _SECONDS_TO_EXIT, _FIRST_PAUSE
+        while not self._has_ended() and time.monotonic() < deadline:
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
         with suppress(OSError, ValueError):  # another thread has been here
             output = self._output.fileno()
             tail = os.pread(output, _LOG_BYTES, max(os.fstat(output).st_size - _LOG_BYTES, 0))
@@ -130,6 +138,18 @@ class Worker:
             self._last_words = self._last_words or "\n".join(lines[-_LOG_LINES:])
         self._output.close()
         self._control.close()
+
+    def _has_ended(self) -> bool:
+        """Not `Popen.poll`, whose lock Ctrl-C can leave held. It would then never see the process end."""
+        with self._reaping:
+            if self._process.returncode is None:
+                try:
+                    pid, status = os.waitpid(self.pid, os.WNOHANG)
+                except ChildProcessError:  # the host reaps its children itself
+                    pid, status = self.pid, 0
+                if pid:
+                    self._process.returncode = os.waitstatus_to_exitcode(status)
+            return self._process.returncode is not None
 
     def _cancel(self, number: int) -> None:
         with suppress(OSError):
@@ -181,6 +201,15 @@ class Exchange:
                 end.settimeout(_SECONDS_TO_UNWIND)
                 while end.recv(2**16):
                     pass
+
+
+@contextmanager
+def _standard_streams_taken() -> Iterator[None]:
+    """A daemon may have closed its own, and a socket with one of their numbers would not reach the worker."""
+    with ExitStack() as stack:
+        while stack.enter_context(open(os.devnull, "rb", buffering=0)).fileno() <= 2:
+            pass
+        yield
 
 
 def _nameless_file() -> IO[bytes]:

@@ -1,10 +1,12 @@
 """The programs that a worker has to live with: terminals, scripts without a guard, embedded Pythons, the server."""
 
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 
 import psutil
 
@@ -55,6 +57,42 @@ def test_ctrl_c_in_a_terminal_stops_the_call_and_spares_the_worker():
     os.killpg(caller.pid, signal.SIGINT)
     assert caller.communicate(timeout=120)[0].splitlines()[-1] == "interrupted True True"
     assert has_ended(worker)
+
+
+def test_a_daemon_without_standard_streams_that_raises_its_limit_of_files_late():
+    code = """
+        import os, resource, sys
+        from tests.support.llamas import complete, load
+
+        os.closerange(0, 3)
+        usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (20, usual[1]))
+        with load(sys.argv[1], isolated=True) as llm:
+            resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+            streams = [complete(llm, "a", stream=True) for _ in range(24)]
+            assert len(list(map(next, streams))) == 24
+    """
+    run_python(code, models.tiny())
+
+
+def test_ctrl_c_while_the_worker_is_being_looked_at_does_not_hide_its_end():
+    def interrupt_after_calls(n_calls):
+        def count(frame, event, _):
+            if event == "c_return" and not next(countdown):
+                raise KeyboardInterrupt
+
+        countdown = itertools.count(n_calls, -1)
+        return count
+
+    with load(isolated=True) as llm:
+        pid = llm.worker_pid
+        for n_calls in range(8):
+            with suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt_after_calls(n_calls))
+                assert llm.worker_pid == pid
+                sys.setprofile(None)
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: llm.worker_pid is None, 10)
 
 
 def test_a_script_needs_no_guard_and_the_working_directory_shadows_no_module(tmp_path):
