@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
         options = {**self.options, **dict.fromkeys(_NOT_FOR_BACKENDS)}
         for name in ("model_path", "lora_path"):
             options[name] = absolute(options[name])
-        for name in ("kv_overrides", "tensor_split"):
+        for name in ("kv_overrides", "tensor_split", "rpc_servers"):
             options[name] = options[name].copy() if hasattr(options[name], "copy") else options[name]
         config = self.config and replace(self.config, draft_model_path=absolute(self.config.draft_model_path))
         draft_path = absolute(self.draft_model) if isinstance(self.draft_model, (str, os.PathLike)) else None

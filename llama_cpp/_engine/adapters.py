@@ -100,7 +100,8 @@ class AdapterShelf:
         if choice is None:
             choice = {name: loaded.default_scale for name, loaded in tuple(self._loaded.items())}
         elif isinstance(choice, (str, list, tuple)):
-            choice = dict.fromkeys([choice] if isinstance(choice, str) else map(str, choice), 1.0)
+            names = [choice] if isinstance(choice, str) else choice
+            choice = {name if isinstance(name, str) else str(name): 1.0 for name in names}
         elif not isinstance(choice, Mapping):
             raise ArgumentTypeError("lora must be an adapter's name, a list of names, or a dict of names and scales.")
         chosen = [(self._named(name), real_number(f"The scale of {name!r}", choice[name])) for name in choice]

@@ -23,7 +23,7 @@ from .._errors import ArgumentTypeError, EngineError, WorkerError
 from .._limits import limits
 from .._locks import fork_safe_lock
 from .._native import log
-from .wire import CONTROL, NO_SIGNAL, Line, LineClosed, Opening, pack
+from .wire import CONTROL, NO_SIGNAL, Line, LineClosed, Opening, pack_arguments
 
 # It runs none of the program's own code, so that needs no `__main__` guard.
 _START = (
@@ -81,7 +81,9 @@ class Worker:
         """Start a call. The exchange has to be closed."""
         thread, level = threading.get_ident(), log.logger.getEffectiveLevel()
         try:
-            opening = pack(Opening(method, arguments, thread, call.cancelled, limits, level, log.get_filters()))
+            opening = pack_arguments(
+                Opening(method, arguments, thread, call.cancelled, limits, level, log.get_filters())
+            )
         except MemoryError:
             raise
         except Exception as error:

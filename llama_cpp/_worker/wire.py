@@ -4,9 +4,11 @@ Each call has a socket pair of its own, a `Line`, so an interrupted call cannot 
 control socket, hands the worker its end of each line, and carries cancellations.
 """
 
+import io
 import pickle
 import socket
 import struct
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from .._limits import Limits
@@ -16,6 +18,12 @@ CONTROL = struct.Struct("=?Q")  # whether it opens the line or cancels its call,
 NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _LENGTH = struct.Struct("=Q")
 _SMALL_MESSAGE = 2**16
+_PACKAGE = __name__.partition(".")[0]
+# Each gives an instance of exactly its type, whatever a subclass overrides.
+_PLAIN: dict[type, Callable[[Any], object]] = {
+    **{str: str.__str__, int: int.__int__, float: float.__float__},
+    **{kind: kind for kind in (list, tuple, dict, set)},
+}
 
 
 class Opening(NamedTuple):
@@ -79,3 +87,20 @@ class Line:
 def pack(message: object) -> bytes:
     """Arrays and pixels go as their bytes."""
     return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
+def pack_arguments(opening: Opening) -> bytes:
+    """`pack`, for what may hold objects of the program's own classes, such as the members of its enums."""
+    _PlainPickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(opening)
+    return data.getvalue()
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if (module := type(value).__module__.partition(".")[0]) not in (_PACKAGE, "builtins", "numpy"):
+            for kind, plain in _PLAIN.items():
+                if isinstance(value, kind):
+                    return kind, (plain(value),)
+            if module == "__main__":
+                raise pickle.PicklingError(f"it runs none of the program's code, and knows no {type(value).__name__}")
+        return NotImplemented

@@ -1,6 +1,7 @@
 """What is particular to a model in a worker. `scripts/test --isolated` runs other tests through one."""
 
 import asyncio
+import enum
 import os
 import pickle
 import threading
@@ -144,6 +145,21 @@ def test_what_needs_a_pointer_says_why_and_clean_up_code_passes_over_it():
             llm.input_ids[0] = 1
         with load() as draft, pytest.raises(InvalidArgumentError, match="as a path"):
             load(isolated=True, draft_model=draft)
+
+
+def test_a_programs_own_enums_and_lists_cross_as_plain_values():
+    word, number = enum.Enum("Word", {"F32": "f32", "Z": "Z"}, type=str), enum.IntEnum("Number", {"CELLS": 512})
+
+    class Names(list):
+        pass
+
+    def answer(**options):
+        with load(type_k=word.F32, n_ctx=number.CELLS, **options) as llm:
+            llm.load_lora(word.Z, models.tiny_lora())
+            llm.sleep()
+            return say(llm, PROMPT, lora=Names([word.Z]), stop=[word.Z], dry_seq_breakers=Names([word.Z]))
+
+    assert answer(isolated=True) == answer()
 
 
 def test_no_worker_is_left_by_a_close_a_drop_a_failed_load_or_an_estimate(tmp_path):
