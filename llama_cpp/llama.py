@@ -95,7 +95,7 @@ _Messages = Sequence[types.ChatCompletionRequestMessage | dict[str, str]]
 _Answer = TypeVar("_Answer")
 _Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 _WORK_IN_SLEEP = {"abort", "close", "is_sleeping", "list_loras", "memory_usage", "set_cache", "set_seed", "sleep"}
-_WORK_IN_SLEEP |= {"worker_pid"}
+_WORK_IN_SLEEP |= {"unload_lora", "worker_pid"}
 
 
 @members_wake_it(but=_WORK_IN_SLEEP)
@@ -1075,7 +1075,8 @@ class Llama:
         Args:
             name: As given to `load_lora`.
         """
-        self._backend.unload_lora(name)
+        if not self._residence.drop_adapter_if_asleep(name):
+            self._residence.run(lambda: self._backend.unload_lora(name))
 
     def list_loras(self) -> list[str]:
         """The names of the loaded adapters."""

@@ -115,6 +115,16 @@ class Residence:
             self.check_open()
             call.raise_if_cancelled()
 
+    def drop_adapter_if_asleep(self, name: str) -> bool:
+        """Its file may be what keeps the model from waking."""
+        if self._ready:
+            return False
+        with self._lock:
+            if self._changing or self.kept is None or name not in self.kept.adapters:
+                return False
+            self.kept = self.kept.without_adapter(name)
+            return True
+
     def check_open(self) -> None:
         if self._closed:
             raise closed_error("model")

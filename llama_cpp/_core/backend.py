@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from .. import llama_cpp as raw
 from .._call import Call
+from .._engine.adapters import AdapterSource
 from .._engine.engine import Engine
 from .._engine.keeping import Evaluated
 from .._engine.logprobs import TokenScore
@@ -59,11 +60,14 @@ class Keepsake:
     """All that a new backend needs, beside the constructor's options, to stand in for one that was closed."""
 
     fingerprint: str
-    adapters: dict[str, tuple[str, float]]
+    adapters: dict[str, AdapterSource]
     logits_all: bool
     had_projector: bool
     evaluated: Evaluated
     loss: WorkerError | None = None  # what took the history, if no call has been told
+
+    def without_adapter(self, name: str) -> "Keepsake":
+        return replace(self, adapters={other: source for other, source in self.adapters.items() if other != name})
 
 
 class Tokenizer(Protocol):
@@ -129,7 +133,7 @@ class Backend(Generates, Protocol):
     def memory_usage(self) -> MemoryUsage: ...
     def save_state(self, seed: int) -> LlamaState: ...
     def load_state(self, state: LlamaState) -> None: ...
-    def load_lora(self, name: str, path: str | os.PathLike[str], scale: float) -> None: ...
+    def load_lora(self, name: str, path: str | os.PathLike[str], scale: float) -> AdapterSource: ...
     def unload_lora(self, name: str) -> None: ...
     def lora_names(self) -> list[str]: ...
     def is_default_lora(self, choice: Any) -> bool: ...

@@ -11,6 +11,7 @@ import numpy as np
 from .. import llama_cpp as raw
 from .._call import Call
 from .._engine import embeddings, hidden, keeping, snapshot
+from .._engine.adapters import AdapterSource
 from .._engine.drafts import DraftCounts, Speculation
 from .._engine.engine import Engine
 from .._engine.jump_forward import GrammarDrafter
@@ -194,8 +195,8 @@ class LocalBackend:
         engine = self.engine
 
         def put_back() -> None:
-            for name, (path, scale) in kept.adapters.items():
-                engine.adapters.load(name, path, scale)
+            for name, source in kept.adapters.items():
+                engine.adapters.load_again(name, source)
             with suppress(InvalidArgumentError):  # adapters that do not go together, so that each request must choose
                 engine.runner.use_adapters(adapters := engine.adapters.mix())
                 engine.sequence.adapters = adapters.tag
@@ -206,8 +207,8 @@ class LocalBackend:
         if kept.logits_all and not engine.sequence.spans:
             self.history.take_back_draft()  # `scores` can be read at any time
 
-    def load_lora(self, name: str, path: str | os.PathLike[str], scale: float) -> None:
-        self.engine.exclusively(self.engine.adapters.load, name, path, scale)
+    def load_lora(self, name: str, path: str | os.PathLike[str], scale: float) -> AdapterSource:
+        return self.engine.exclusively(self.engine.adapters.load, name, path, scale)
 
     def unload_lora(self, name: str) -> None:
         def unload() -> None:

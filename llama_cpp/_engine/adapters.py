@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import llama_cpp as raw
-from .._errors import ArgumentTypeError, InvalidArgumentError
+from .._errors import AdapterLoadError, ArgumentTypeError, InvalidArgumentError
 from .._native.context import Ids
-from .._native.files import absolute
+from .._native.files import absolute, fingerprint
 from .._native.handle import Handle
 from .._native.model import Model
 from .._native.params import real_number
@@ -56,12 +56,19 @@ def cells_alike(a: str, b: str, n: int) -> int:
     return min([n, *map(int, first[1:2] + second[1:2])]) if first[0] == second[0] else 0
 
 
+class AdapterSource(NamedTuple):
+    """What it takes to load an adapter again."""
+
+    path: str
+    default_scale: float
+    fingerprint: str
+
+
 class _Loaded(NamedTuple):
     handle: Handle
     identity: object
-    default_scale: float
     invocation: Sequence[int]
-    path: str
+    source: AdapterSource
 
 
 class AdapterShelf:
@@ -73,14 +80,13 @@ class AdapterShelf:
     def names(self) -> list[str]:
         return list(self._loaded)
 
-    def sources(self) -> dict[str, tuple[str, float]]:
-        """By name, what `load` takes to load each again."""
-        return {name: (loaded.path, loaded.default_scale) for name, loaded in tuple(self._loaded.items())}
+    def sources(self) -> dict[str, AdapterSource]:
+        return {name: loaded.source for name, loaded in tuple(self._loaded.items())}
 
     def handles(self) -> list[Handle]:
         return [loaded.handle for loaded in tuple(self._loaded.values())]
 
-    def load(self, name: str, path: "str | os.PathLike[str]", default_scale: float) -> None:
+    def load(self, name: str, path: "str | os.PathLike[str]", default_scale: float) -> AdapterSource:
         scale = real_number("The scale of a LoRA adapter", default_scale)
         if name in self._loaded:
             raise InvalidArgumentError(f"A LoRA adapter named {name!r} is loaded already. Unload it first.")
@@ -88,7 +94,20 @@ class AdapterShelf:
         with handle.lock:
             length = raw.llama_adapter_get_alora_n_invocation_tokens(handle.pointer)
             invocation = raw.llama_adapter_get_alora_invocation_tokens(handle.pointer)[:length] if length else []
-        self._loaded[name] = _Loaded(handle, file_identity(os.fspath(path)), scale, invocation, absolute(path))
+        source = AdapterSource(absolute(path), scale, fingerprint(os.fspath(path)))
+        self._loaded[name] = _Loaded(handle, file_identity(os.fspath(path)), invocation, source)
+        return source
+
+    def load_again(self, name: str, source: AdapterSource) -> None:
+        """On failure the engine is of no more use."""
+        advice = f"Put the file back, or call unload_lora({name!r})."
+        try:
+            if self.load(name, source.path, source.default_scale) != source:
+                raise AdapterLoadError(f"{source.path} has changed since it was loaded.")
+        except AdapterLoadError as error:
+            if not isinstance(error, MemoryError):
+                error.args = (f"{str(error).rstrip('.')}. {advice}",)
+            raise
 
     def unload(self, name: str) -> None:
         self.has_unloaded = True
@@ -98,7 +117,7 @@ class AdapterShelf:
     def mix(self, choice: Any = None) -> Adapters:
         """`choice` is a name, a list of names, or names with scales. None takes each adapter's default scale."""
         if choice is None:
-            choice = {name: loaded.default_scale for name, loaded in tuple(self._loaded.items())}
+            choice = {name: loaded.source.default_scale for name, loaded in tuple(self._loaded.items())}
         elif isinstance(choice, (str, list, tuple)):
             names = [choice] if isinstance(choice, str) else choice
             choice = {name if isinstance(name, str) else str(name): 1.0 for name in names}

@@ -1,5 +1,6 @@
 """Says what is wrong with a file that cannot be a GGUF, before llama.cpp reports only a bad magic number."""
 
+import hashlib
 import os
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,21 @@ def checked_gguf(path: object, role: str, error: type[LlamaError] = ModelLoadErr
 def absolute(path: Any) -> Any:
     """What is no path stays as it is, for `checked_gguf` to refuse. Unlike `abspath`, it leaves "link/.." alone."""
     return str(Path(os.fsdecode(path)).absolute()) if path and isinstance(path, (str, bytes, os.PathLike)) else path
+
+
+def fingerprint(path: str, sizes: str = "") -> str:
+    """Tells files apart by evenly spread samples, since hashing gigabytes is slow.
+
+    Saved states carry a model's, so its definition must never change.
+    """
+    samples, sample_size = 256, 4096
+    digest = hashlib.sha256(sizes.encode())
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        for index in range(samples + 1):
+            file.seek(max(size - sample_size, 0) * index // samples)
+            digest.update(file.read(sample_size))
+    return digest.hexdigest()[:32]
 
 
 def _problem_with(path: Path) -> str | None:

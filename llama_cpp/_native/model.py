@@ -1,7 +1,6 @@
 """A loaded model: its weights, metadata and vocabulary."""
 
 import ctypes
-import hashlib
 import os
 from array import array
 from collections.abc import Callable, Iterable
@@ -19,7 +18,7 @@ from .._errors import (
     load_error,
 )
 from .bridge import Flag, Function, Interrupted, take_text
-from .files import checked_gguf
+from .files import checked_gguf, fingerprint
 from .handle import Handle
 from .preflight import preflight_adapter
 from .process import start_backend
@@ -149,18 +148,7 @@ class Model:
         }
 
     def _fingerprint(self) -> str:
-        """Tells models apart by their files' size and evenly spread samples, since hashing gigabytes is slow.
-
-        Saved states carry it, so its definition must never change.
-        """
-        samples, sample_size = 256, 4096
-        digest = hashlib.sha256(f"{self.n_vocab} {self.n_params} {self.size}".encode())
-        with open(self.path, "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            for index in range(samples + 1):
-                file.seek(max(size - sample_size, 0) * index // samples)
-                digest.update(file.read(sample_size))
-        return digest.hexdigest()[:32]
+        return fingerprint(self.path, f"{self.n_vocab} {self.n_params} {self.size}")
 
     def checked_tokens(self, tokens: Iterable[int]) -> "array[int]":
         try:

@@ -15,6 +15,7 @@ from .._core.backend import Generation, Keepsake, Step, Task
 from .._core.footprint import MemoryUsage
 from .._core.history import History
 from .._core.recipe import Recipe
+from .._engine.adapters import AdapterSource
 from .._engine.callbacks import StoppingCriteriaList
 from .._engine.engine import Engine
 from .._engine.keeping import Evaluated
@@ -192,14 +193,16 @@ class WorkerBackend:
         self._forward("load_state", plain)
         self._supervisor.unreported = None
 
-    def load_lora(self, name: str, path: str | os.PathLike[str], scale: float) -> None:
-        self._forward("load_lora", name, path := absolute(path), scale)
-        self._supervisor.change(adapters=self._supervisor.settings.adapters | {name: (path, scale)})
+    def load_lora(self, name: str, path: str | os.PathLike[str], scale: float) -> AdapterSource:
+        source: AdapterSource = self._forward("load_lora", name, absolute(path), scale)
+        self._supervisor.change(adapters=self._supervisor.settings.adapters | {name: source})
+        return source
 
     def unload_lora(self, name: str) -> None:
-        self._forward("unload_lora", name)
-        adapters = self._supervisor.settings.adapters
-        self._supervisor.change(adapters={other: source for other, source in adapters.items() if other != name})
+        self.check_callable()
+        if not self._supervisor.drop_adapter_if_dead(name):
+            self._forward("unload_lora", name)
+            self._supervisor.settings = self._supervisor.settings.without_adapter(name)
 
     def lora_names(self) -> list[str]:
         return list(self._supervisor.settings.adapters)

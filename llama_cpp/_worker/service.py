@@ -14,6 +14,7 @@ from .._core import footprint
 from .._core.backend import Generation, Keepsake
 from .._core.local import LocalBackend
 from .._core.recipe import Recipe
+from .._engine.adapters import AdapterSource
 from .._engine.prompt import MediaSpan, Prompt
 from .._engine.request import Report
 from .._errors import LlamaError, ModelLoadError
@@ -42,7 +43,7 @@ class Facts(NamedTuple):
     n_parallel: int
     pooling_type: int
     is_hybrid: bool
-    adapters: dict[str, tuple[str, float]]
+    adapters: dict[str, AdapterSource]
 
 
 class ProjectorOrder(NamedTuple):

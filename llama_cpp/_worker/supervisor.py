@@ -104,6 +104,13 @@ class Supervisor:
     def change(self, **changes: Any) -> None:
         self.settings = replace(self.settings, **changes)
 
+    def drop_adapter_if_dead(self, name: str) -> bool:
+        """Its file may be what keeps a new worker from starting."""
+        with self._lock:
+            if can_drop := name in self.settings.adapters and not self.worker.is_alive:
+                self.settings = self.settings.without_adapter(name)
+            return can_drop
+
     def stop(self) -> None:
         self.is_stopped = True
         self._newest.kill()

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from llama_cpp import ModelLoadError, WorkerError
+from llama_cpp import AdapterLoadError, ModelLoadError, WorkerError
 from llama_cpp._library import library_folder
 from tests.distributed.test_rpc import needs_rpc
 from tests.media import chatting
@@ -42,6 +42,17 @@ def test_all_calls_in_flight_learn_the_signal_and_the_next_has_the_same_adapters
             assert "SIGKILL" in str(error)
         assert not psutil.pid_exists(pid)
         assert say(llm, PROMPT) == usual != say(llm, PROMPT, lora=[])
+
+
+def test_an_adapter_that_has_changed_is_refused_and_can_be_given_up(tmp_path):
+    with load(isolated=True, lora_path=(path := shutil.copy(models.tiny_lora(), tmp_path))) as llm:
+        bare = say(llm, PROMPT, lora=[])
+        kill(llm)
+        shutil.copy(models.tiny_lora(1), path)
+        with pytest.raises(AdapterLoadError, match="has changed"):
+            say(llm, PROMPT)
+        llm.unload_lora("default")
+        assert say(llm, PROMPT) == bare
 
 
 def test_an_abort_in_the_middle_of_a_prompt():

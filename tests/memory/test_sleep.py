@@ -167,6 +167,7 @@ def test_a_failed_wake_leaves_it_asleep_with_all_that_it_kept(tmp_path):
             (model, None, ModelLoadError, "does not exist"),
             (model, models.tiny_hybrid(), ModelLoadError, "has changed"),
             (lora, None, AdapterLoadError, "does not exist"),
+            (lora, models.tiny_lora(1), AdapterLoadError, "has changed.*unload_lora"),
         ):
             os.rename(path, tmp_path / "away")
             if other:
@@ -178,6 +179,10 @@ def test_a_failed_wake_leaves_it_asleep_with_all_that_it_kept(tmp_path):
         again = complete(llm, PROMPT)
         assert text_of(again) == first
         assert cached(again) > 50
+        llm.sleep()
+        os.remove(lora)
+        llm.unload_lora("style")
+        assert (llm.is_sleeping, llm.list_loras(), say(llm, PROMPT)) == (True, [], first)
 
 
 def test_sleep_waits_for_another_threads_stream_and_refuses_to_wait_for_its_own():
