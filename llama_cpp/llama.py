@@ -57,6 +57,7 @@ from ._errors import no_pointer
 from ._locks import cached_property
 from ._native import log
 from ._native.context import Floats, Ids
+from ._native.handle import Handle
 from ._native.params import whole_number
 from ._native.preflight import ProjectorNeeds
 from ._native.sampler import SamplingOptions
@@ -96,9 +97,10 @@ _Answer = TypeVar("_Answer")
 _Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 _WORK_IN_SLEEP = {"abort", "close", "is_sleeping", "list_loras", "memory_usage", "set_cache", "set_seed", "sleep"}
 _WORK_IN_SLEEP |= {"unload_lora", "worker_pid"}
+_WAKE_IT_THEMSELVES = {"ctx", "model"}
 
 
-@members_wake_it(but=_WORK_IN_SLEEP)
+@members_wake_it(but=_WORK_IN_SLEEP | _WAKE_IT_THEMSELVES)
 class Llama:
     """A model and its context. Any number of threads may share one; `close()`, `with` or `del` frees it.
 
@@ -1132,12 +1134,12 @@ class Llama:
     @property
     def model(self) -> int:
         """The `llama_model *`, for the raw API."""
-        return self._engine.model.handle.pointer
+        return self._pointer(lambda engine: engine.model.handle)
 
     @property
     def ctx(self) -> int:
         """The `llama_context *`, for the raw API."""
-        return self._engine.context.handle.pointer
+        return self._pointer(lambda engine: engine.context.handle)
 
     @property
     def is_hybrid(self) -> bool:
@@ -1256,10 +1258,20 @@ class Llama:
 
     @property
     def _engine(self) -> Engine:
+        if self._options["isolated"]:  # no worker is started only to say so
+            raise no_pointer()
         return self._backend.engine
+
+    def _pointer(self, handle_of: Callable[[Engine], Handle]) -> int:
+        if self._options["isolated"]:
+            raise no_pointer()
+        return self._residence.run(lambda: handle_of(self._engine).pointer)
 
     def _after_waking(self, had_projector: bool) -> None:
         self._vocabulary._adopt(self._backend.model, False)
+        self.model_params = self._backend.model_params
+        if not self._options["isolated"]:
+            self._engine.context.params = self.context_params  # programs edit it, as to turn on embeddings
         vars(self._vocabulary).pop("_exit_stack", None)
         vars(self).pop("_ctx", None)
         if had_projector:
@@ -1275,10 +1287,10 @@ class Llama:
 
     @property
     def _model(self) -> _internals.LlamaModel:
-        self._residence.awake()
         if self._options["isolated"]:
             raise no_pointer()
-        found: _internals.LlamaModel = vars(self).get("_model", self._vocabulary)
+        own = contexts.NextModel(self) if self._residence.may_wait else self._vocabulary
+        found: _internals.LlamaModel = vars(self).get("_model", own)
         return found
 
     @_model.setter
@@ -1293,8 +1305,10 @@ class Llama:
 
     @cached_property
     def _batch(self) -> _internals.LlamaBatch:
-        self._engine.check_open()
-        return _internals.LlamaBatch(n_tokens=self.n_batch, embd=0, n_seq_max=self._engine.context.n_seq_max)
+        if not self.is_sleeping:
+            self._engine.check_open()
+        n_seq_max = self._residence.backend.engine.context.n_seq_max
+        return _internals.LlamaBatch(n_tokens=self.n_batch, embd=0, n_seq_max=n_seq_max)
 
     @property
     def _logits_all(self) -> bool:
@@ -1320,7 +1334,9 @@ class Llama:
         """The sampler that a program assigned, which `sample` then uses; or a new one like the last completion's."""
         if not isinstance(latest := self._latest_sampler, SamplingOptions):
             return latest
-        return None if self._engine.closed else _internals.LlamaSampler._from_options(self._engine.model, latest, None)
+        if self.is_sleeping or self._engine.closed:
+            return None
+        return _internals.LlamaSampler._from_options(self._engine.model, latest, None)
 
     @_sampler.setter
     def _sampler(self, sampler: Any) -> None:

@@ -1,29 +1,35 @@
-"""`Llama._ctx`. Programs put another context there, or another pointer into it, and the engine has to follow."""
+"""`Llama._ctx`. Programs put another context there, or another pointer into it, and the engine has to follow.
+
+Clean-up code asks for it and for `_model` only to close them, which must not load a sleeping model.
+"""
 
 import weakref
 from typing import Any
 
 from .._engine.adapters import Adapters
-from .._errors import InvalidArgumentError
-from .._internals import LlamaContext
+from .._errors import InvalidArgumentError, no_pointer
+from .._internals import LlamaContext, LlamaModel
 from .._native.context import Context
+from .._native.handle import closed_error
 
 
 class CurrentContext:
     def __get__(self, llama: Any, owner: type | None = None) -> LlamaContext:
         if llama is None:
             return self  # type: ignore[return-value]
-        llama._residence.awake()
-        if "_ctx" not in vars(llama):
-            adapter = LlamaContext._wrap(llama._backend.engine.context, llama._model)
-            adapter._user = _User(llama)
-            vars(llama).setdefault("_ctx", adapter)
-        found: LlamaContext = vars(llama)["_ctx"]
+        if llama._options["isolated"]:
+            raise no_pointer()
+        found: LlamaContext
+        if llama.is_sleeping and vars(llama).get("_ctx", self) is not None:
+            found = vars(llama).setdefault("_next_ctx", _NextContext(llama))
+        else:
+            found = vars(llama)["_ctx"] if "_ctx" in vars(llama) else _own(llama)
         return found
 
     def __set__(self, llama: Any, adapter: Any) -> None:
         # Clean-up code assigns None, and a program may put a wrapper of its own around ours.
         if isinstance(adapter, LlamaContext):
+            _own(llama)  # a `_NextContext` must not come to stand for the new one
             user, engine = _User(llama), llama._backend.engine
             if adapter._native is not engine.context:
                 adapter._handle.check_open()
@@ -36,6 +42,53 @@ class CurrentContext:
 
     def __delete__(self, llama: Any) -> None:
         vars(llama).pop("_ctx", None)
+
+
+def _own(llama: Any) -> LlamaContext:
+    """`_ctx` of the model, which this wakes."""
+    context = llama._backend.engine.context
+    adapter = vars(llama).get("_next_ctx") or LlamaContext.__new__(LlamaContext)
+    adapter._adopt(context, llama._vocabulary, llama._vocabulary.verbose)
+    adapter._user = _User(llama)
+    vars(llama).pop("_next_ctx", None)
+    found: LlamaContext = vars(llama).setdefault("_ctx", adapter)
+    return found
+
+
+class _NextContext(LlamaContext):
+    """The context that a sleeping model will have. Its first use wakes that."""
+
+    def __init__(self, llama: Any) -> None:
+        self._llama = weakref.ref(llama)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_native", "_handle", "model", "params", "verbose"):
+            if (llama := self._llama()) is None:
+                raise closed_error("context")
+            _own(llama)
+        return object.__getattribute__(self, name)
+
+    def close(self) -> None:
+        if "_native" in vars(self) or ((llama := self._llama()) and not llama.is_sleeping):
+            super().close()
+
+
+class NextModel(LlamaModel):
+    """`_model` of a sleeping `Llama`. Its first use wakes that."""
+
+    def __init__(self, llama: Any) -> None:
+        self._llama = llama
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_native", "_handle", "path_model", "params", "verbose"):
+            self._adopt(self._llama._backend.model, False)
+        return object.__getattribute__(self, name)
+
+    def close(self) -> None:
+        if "_native" not in vars(self) and self._llama.is_sleeping:
+            self._llama._residence.close()
+        else:
+            super().close()
 
 
 class _User:

@@ -259,6 +259,41 @@ def test_private_names_follow_and_a_programs_own_context_forbids_sleep():
         assert say(llm, PROMPT)
 
 
+@pytest.mark.parametrize("isolated", [False, True])
+def test_clean_up_code_does_not_load_a_sleeping_model(tmp_path, isolated):
+    with load(path := shutil.copy(models.tiny(), tmp_path), isolated=isolated) as llm:
+        say(llm, PROMPT, 1)
+        llm.sleep()
+        os.remove(path)
+        for name in ("_sampler", "_batch", "_ctx", "_model", *(("ctx", "model") if isolated else ())):
+            if getattr(llm, name, None) is not None:
+                getattr(llm, name).close()
+                setattr(llm, name, None)
+                assert getattr(llm, name) is None
+
+
+@pytest.mark.in_process
+def test_what_was_asked_of_a_sleeping_model_is_its_own_context_after_a_switch():
+    with load() as llm:
+        usual = say(llm, PROMPT)
+        llm.sleep()
+        own, model = llm._ctx, llm._model
+        llm._ctx = other = _internals.LlamaContext(model=model, params=llm.context_params)
+        assert own.ctx != other.ctx == llm.ctx
+        llm._ctx = own
+        llm.sleep()
+        assert say(llm, PROMPT) == usual
+
+
+@pytest.mark.in_process
+def test_embeddings_that_a_program_has_turned_on_stay_on():
+    with load() as llm:
+        llm.context_params.embeddings = True
+        vectors = llm.embed("Hi")
+        llm.sleep()
+        assert llm.embed("Hi") == vectors
+
+
 def test_async_sleep_waits_for_a_stream():
     async def scenario():
         async with AsyncLlama(models.tiny(), verbose=False, n_threads=1) as llm:
