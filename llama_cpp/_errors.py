@@ -152,6 +152,10 @@ class WorkerError(EngineError):
     """The last lines that it logged or printed."""
 
 
+class NoMoreWorkersError(WorkerError):
+    """So many workers have died in a row that no other is started."""
+
+
 class NoPointerError(EngineError, AttributeError):
     """An isolated model has no native objects in this process. Clean-up code asks for them with `hasattr`."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from .._call import Call
 from .._core.backend import Keepsake
 from .._core.recipe import Recipe
-from .._errors import EngineError, LlamaError, WorkerError
+from .._errors import EngineError, LlamaError, NoMoreWorkersError, WorkerError
 from .._locks import fork_safe_lock
 from .._native.handle import closed_error
 from .process import Exchange, Worker
@@ -122,7 +122,7 @@ class Supervisor:
         if self.n_deaths >= _MOST_DEATHS_IN_A_ROW:
             last = self._newest.death()
             message = f"{self.n_deaths} workers died in a row, so no other is started until wake() is called. {last}"
-            raise WorkerError(message)._with(signal=last.signal, log=last.log)
+            raise NoMoreWorkersError(message)._with(signal=last.signal, log=last.log)
         self.worker.kill()
         self._newest = worker = Worker()
         try:

@@ -86,6 +86,9 @@ def as_failure(error: Exception) -> Failure:
     if isinstance(error, (errors.ClosedError, errors.CancelledError)):
         return Failure(503, "The server is shutting down.", "shutting_down")
     log_failure("A request failed", error)
+    if isinstance(error, errors.NoMoreWorkersError):
+        message = "The model's process keeps dying, and is not started again until the model is unloaded and loaded."
+        return Failure(503, message, "worker_keeps_dying")
     if isinstance(error, errors.WorkerError):
         return Failure(503, "The model's process has died. Try again. The server's log says why.", "worker_died")
     if isinstance(error, MemoryError):

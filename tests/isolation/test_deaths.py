@@ -12,6 +12,7 @@ import pytest
 
 from llama_cpp import AdapterLoadError, ModelLoadError, WorkerError
 from llama_cpp._library import library_folder
+from llama_cpp.server._failures import as_failure
 from tests.distributed.test_rpc import needs_rpc
 from tests.media import chatting
 from tests.media.samples import part, user
@@ -143,8 +144,9 @@ def test_a_projector_that_contradicts_its_tensors_kills_five_workers_and_no_more
                 chatting.chat(llm, about_pictures(0))
             assert "GGML_ASSERT" in caught.value.log
             assert caught.value.log in str(caught.value)
-        with pytest.raises(WorkerError, match="5 workers died in a row"):
+        with pytest.raises(WorkerError, match="5 workers died in a row") as caught:
             say(llm, PROMPT)
+        assert as_failure(caught.value).code == "worker_keeps_dying"
         assert llm.worker_pid is None
         llm.wake()
         assert say(llm, PROMPT) == usual
