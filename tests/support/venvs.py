@@ -28,7 +28,7 @@ def cached_venv(name, recipe, fill):
 
 
 def pip_install(interpreter, *arguments, env=None):
-    checked([interpreter, "-I", "-m", "pip", "install", "--quiet", *arguments], timeout=None, env=env)
+    checked([interpreter, "-I", "-m", "pip", "install", "--quiet", "--no-compile", *arguments], timeout=None, env=env)
 
 
 def set_up_at_start(interpreter, environment, *module_folders):
