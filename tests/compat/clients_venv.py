@@ -24,7 +24,7 @@ def python():
             # Clients that require llama-cpp-python get ours instead.
             excluded = Path(scratch, "excluded.txt")
             excluded.write_text("llama-cpp-python\ntorch\n")
-            options = ["--quiet", "--no-config", "--native-tls", "--python", interpreter, "--excludes", str(excluded)]
+            options = ["--quiet", "--no-config", "--system-certs", "--python", interpreter, "--excludes", str(excluded)]
             checked([sys.executable, "-m", "uv", "pip", "install", *options, *requirements], timeout=None, env=None)
         set_up_at_start(interpreter, {"LLAMA_CPP_LIB_PATH": libraries}, package_parent)
 
