@@ -57,9 +57,9 @@ def process(folder):
 @pytest.fixture
 def two(process):
     """Has room for two models, and none loaded."""
+    process.wait_for(running=0)  # until the last test's hang-ups are noticed, the queue may be full
     for name in loaded(process):
         answered(process.post(UNLOAD, model=name))
-    process.wait_for(running=0)
     return process
 
 
