@@ -105,7 +105,7 @@ class JsonGuesser:
             earlier = self._text.rfind(previous[-1], max(len(self._text) - _FAR, 0))
             if earlier >= self._end - len(self._recent) + before.rfind(previous[-1]):
                 earlier = self._text.rfind(previous[-1], max(len(self._text) - _FAR, 0), earlier)
-            following = self._text[earlier : earlier + _NEAR] if earlier >= 0 else b""
+            following = self._text[earlier + len(previous[-1]) : earlier + _NEAR] if earlier >= 0 else b""
             place, ending = min((following.find(b'"' + begun + end) % (_NEAR + 1), end) for end in endings)
             if place < _NEAR:
                 return self._guess(ending, "key as before", 0.95)

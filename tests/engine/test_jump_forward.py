@@ -7,6 +7,7 @@ import pytest
 
 from llama_cpp import Llama, LlamaGrammar, StateError
 from llama_cpp import llama_cpp as raw
+from llama_cpp._engine.json_guesses import JsonGuesser
 from llama_cpp._engine.jump_forward import GrammarDrafter
 from llama_cpp._native.grammar import JSON_GBNF, Grammar
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
@@ -111,6 +112,15 @@ def test_the_models_order_of_keys_is_learned():
     people = [dict(reversed(MARIA.items()))] * 3
     first, third = (steps_to_say(json.dumps(people[:n]), of_schema({"items": PERSON}), ABOUT_MARIA)[0] for n in (1, 3))
     assert third <= 2 * first
+
+
+@pytest.mark.parametrize("keys", [("name", "age", "city"), ("city", "name", "age")])
+def test_a_record_is_guessed_to_begin_as_the_last_one_did(keys):
+    record = json.dumps({key: MARIA[key] for key in keys}).encode()
+    guesser = JsonGuesser(b"")
+    guesser.observe(b"[" + record + b", " + record)
+    guess = guesser.guess(b', {"', b"acn", [b'name"', b'age"', b'city"'])
+    assert guess.text == keys[0].encode() + b'"'
 
 
 def test_invented_values_take_only_their_own_tokens():
