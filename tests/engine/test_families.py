@@ -14,19 +14,20 @@ from tests.support.llamas import batch_sizes, letters, load, say, text_of
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "n_prompts", "echo"),
+    ("model", "options", "n_prompts", "shortest", "echo"),
     [
-        (models.tiny_swa, {"n_parallel": 4}, 32, False),
+        (models.tiny_swa, {"n_parallel": 4}, 32, 100, False),
         # Its only attention is in the last layer, so a wrong token leaves no trace in later ones.
-        (models.tiny_windowed_hybrid, {"n_parallel": 8, "n_batch": 128}, 12, True),
+        # Each prompt is longer than a batch, so the first batch is full whichever thread comes first.
+        (models.tiny_windowed_hybrid, {"n_parallel": 8, "n_batch": 128}, 12, 150, True),
     ],
 )
-def test_sliding_windows_in_a_batch_give_the_logprobs_of_each_prompt_alone(model, options, n_prompts, echo):
+def test_sliding_windows_in_a_batch_give_the_logprobs_of_each_prompt_alone(model, options, n_prompts, shortest, echo):
     def logprobs(llm):
         results = llm.create_completions(prompts, max_tokens=6, temperature=0, logprobs=0, echo=echo)
         return np.concatenate([result["choices"][0]["logprobs"]["token_logprobs"][echo:] for result in results])
 
-    prompts = [letters(random.Random(seed).randint(100, 400), seed) for seed in range(n_prompts)]
+    prompts = [letters(random.Random(seed).randint(shortest, 400), seed) for seed in range(n_prompts)]
     llm = load(model(), n_ctx=2048, n_ubatch=128, swa_full=False, **options)
     batches = batch_sizes(llm)
     np.testing.assert_allclose(logprobs(llm), logprobs(load(model())), atol=1e-2)
