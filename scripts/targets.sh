@@ -1,0 +1,54 @@
+# Sourced by the scripts that build for another target and check it. Each of them keeps its files below build/.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+
+stop() {
+    echo "$1" >&2
+    exit 1
+}
+
+# debian_packages PACKAGE...   Installs those that are missing, which needs root.
+debian_packages() {
+    local package missing=()
+    for package in "$@"; do
+        [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    [ "$(id -u)" = 0 ] || stop "Install these Debian packages first: ${missing[*]}"
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# conda_packages FOLDER ARGUMENT...   An environment from conda-forge, made again when the arguments change.
+conda_packages() {
+    local folder=$1
+    shift
+    [ "$(cat "$folder/.arguments" 2>/dev/null)" != "$*" ] || return 0
+    command -v micromamba >/dev/null || stop "This check installs its tools with micromamba. Put it on PATH."
+    rm -rf "$folder"
+    micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" >/dev/null
+    echo "$*" >"$folder/.arguments"
+}
+
+# Puts the tools that build and repair a wheel on PATH. Their paths stay the same, so CMake's builds are incremental.
+use_wheel_tools() {
+    local tools=$root/build/wheel-tools
+    if [ ! -x "$tools/bin/patchelf" ]; then
+        "${PYTHON:-python3}" -m venv "$tools"
+        "$tools/bin/python" -m pip install --quiet --upgrade pip scikit-build-core cmake ninja wheel auditwheel patchelf
+    fi
+    export PATH=$tools/bin:$PATH
+}
+
+# build_wheel PROJECT BUILD_FOLDER WHEEL_FOLDER [NAME=VALUE]...   The pairs are CMake's options.
+build_wheel() {
+    local project=$1 build=$2 wheels=$3 option settings=()
+    shift 3
+    for option in "$@"; do
+        settings+=(--config-settings "cmake.define.$option")
+    done
+    rm -f "$wheels"/*.whl
+    "$root/build/wheel-tools/bin/python" -m pip wheel --verbose --no-deps --no-build-isolation --wheel-dir "$wheels" \
+        --config-settings "build-dir=$build" ${settings[@]+"${settings[@]}"} "$project"
+}
