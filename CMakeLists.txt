@@ -33,8 +33,11 @@ get_directory_property(cpu_backends DIRECTORY "${ggml_source}" BUILDSYSTEM_TARGE
 list(FILTER cpu_backends INCLUDE REGEX "^ggml-cpu")
 list(FILTER cpu_backends EXCLUDE REGEX "-feats$")
 
+include(cmake/backends.cmake)
+include(cmake/variants.cmake)
 include(cmake/patches.cmake)
 include(cmake/memory.cmake)
 include(cmake/shim.cmake)
 include(cmake/rpc.cmake)
 include(cmake/install.cmake)
+include(cmake/windows.cmake)

@@ -18,6 +18,7 @@ endfunction()
 
 set(lib llama_cpp/lib)
 shared_libraries_below("${PROJECT_SOURCE_DIR}" libraries)
+list(REMOVE_ITEM libraries ${unbuilt_variants})
 foreach(library IN LISTS libraries ITEMS llama-preflight ${rpc_worker})
     # A wheel would store each link of a versioned chain as a copy.
     set_property(TARGET ${library} PROPERTY VERSION)

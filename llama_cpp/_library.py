@@ -2,14 +2,29 @@
 
 import ctypes
 import functools
-import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
+from ._backends import Backends
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# A GPU's driver is started by the first of these. On import that would cost time, and spoil it for a forked child.
+_NEED_DEVICES = frozenset(
+    {
+        "llama_backend_init",
+        "llama_supports_gpu_offload",
+        "llama_print_system_info",
+        "llama_model_init_from_user",
+        "llama_model_load_from_file",
+        "llama_model_load_from_file_ptr",
+        "llama_model_load_from_splits",
+        "mtmd_init_from_file",
+    }
+)
 
 
 def _library_file(name: str, folder: Path) -> Path | None:
@@ -64,7 +79,7 @@ def load_shared_library(lib_base_name: str, base_path: Path) -> ctypes.CDLL:
         raise RuntimeError(f"Failed to load shared library '{file}': {error}") from None
 
 
-def _folder_of(name: str) -> Path:
+def folder_of(name: str) -> Path:
     if name == "mtmd" and (chosen := os.environ.get("MTMD_CPP_LIB")):
         return Path(chosen)
     chosen = os.environ.get("LLAMA_CPP_LIB_PATH")
@@ -78,16 +93,16 @@ def load(name: str) -> ctypes.CDLL:
     """One of "llama", "mtmd", "ggml", "ggml-base" and "llama-shim"."""
     if name in ("mtmd", "llama-shim"):
         load("llama")  # First, so that they link to the one that the user chose.
-    folder = _folder_of(name)
-    is_ours_on_theirs = folder == library_folder() != _folder_of("llama")
+    folder = folder_of(name)
+    is_ours_on_theirs = folder == library_folder() != folder_of("llama")
     if name in ("mtmd", "llama-shim") and is_ours_on_theirs and sys.platform == "linux":
         try:
             return _load_linked_to_chosen_build(name)
         except RuntimeError:
             return load("llama")  # It is of another commit. The raw API imports, and reports each missing function.
     library = load_shared_library(name, folder)
-    if name == "llama" and _has_dynamic_backends(folder):
-        _load_backends(folder)
+    if name == "llama":
+        backends().start_cpu()
     return library
 
 
@@ -97,33 +112,15 @@ def _load_linked_to_chosen_build(name: str) -> ctypes.CDLL:
 
     with tempfile.TemporaryDirectory() as links:
         for other in ("llama", "mtmd", "ggml", "ggml-base", "ggml-cpu", "llama-shim"):
-            if file := _library_file(other, _folder_of(other).absolute()):
+            if file := _library_file(other, folder_of(other).absolute()):
                 Path(links, f"lib{other}.so").symlink_to(file)
         return load_shared_library(name, Path(links))
 
 
-def _has_dynamic_backends(folder: Path) -> bool:
-    # Counting ggml's backends instead would start a linked-in GPU driver on import.
-    if any(folder.glob("*ggml-cpu-*")):
-        return True
-    if _library_file("ggml-cpu", folder) is None:
-        return False
-    return hasattr(load_shared_library("ggml-cpu", folder), "ggml_backend_init")
-
-
-def _load_backends(folder: Path) -> None:
-    """Left alone, llama.cpp would look for backends in the working directory, and run what it finds."""
-
-    @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
-    def log(level: int, text: bytes, user_data: int | None) -> None:
-        logging.getLogger("llama-cpp-python").debug("%s", text.decode(errors="replace").rstrip())
-
-    set_log = load("ggml-base")["ggml_log_set"]
-    set_log(log, None)
-    try:
-        load("ggml")["ggml_backend_load_all_from_path"](str(folder.absolute()).encode("utf-8", "surrogateescape"))
-    finally:
-        set_log(None, None)
+@functools.cache
+def backends() -> Backends:
+    folder = folder_of("llama").absolute()
+    return Backends(folder, load("ggml"), load("ggml-base"), is_ours=folder == library_folder())
 
 
 def ctypes_function_for_shared_library(lib: ctypes.CDLL) -> "_Declarer":
@@ -133,6 +130,14 @@ def ctypes_function_for_shared_library(lib: ctypes.CDLL) -> "_Declarer":
         lib: The library that has the functions.
     """
     return _Declarer(lib)
+
+
+class _FunctionOnDevices(ctypes.CFUNCTYPE(None)):  # type: ignore[misc]
+    _flags_ = ctypes.CDLL._func_flags_
+
+    def __call__(self, *arguments: object) -> Any:
+        backends().start_gpus()
+        return super().__call__(*arguments)
 
 
 class _Declarer:
@@ -150,6 +155,8 @@ class _Declarer:
                 # Another build may lack a function that the program never calls.
                 function = functools.partial(self._report_missing, name)
             else:
+                if name in _NEED_DEVICES:
+                    function = _FunctionOnDevices((name, self._library))
                 function.argtypes, function.restype = argtypes, restype
             return cast(_Function, functools.update_wrapper(function, stub))
 

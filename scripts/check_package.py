@@ -41,7 +41,9 @@ def problems(portable):
     if portable and sum("ggml-cpu-" in name for name in libraries) < 2:
         yield "the CPU variants are missing"
 
-    preflight = subprocess.run([LIB / "llama-preflight", "model", LIB], input="", capture_output=True, text=True)
+    preflight = subprocess.run(
+        [LIB / "llama-preflight", "model", *LIB.glob("*ggml-cpu*")], input="", capture_output=True, text=True
+    )
     if "started" not in preflight.stdout:
         yield f"llama-preflight does not start: {preflight.stderr}"
     info = subprocess.run([sys.executable, "-I", "-m", "llama_cpp", "info"], capture_output=True, text=True)

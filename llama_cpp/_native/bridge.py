@@ -11,6 +11,7 @@ from array import array
 from typing import Any
 
 from .. import _library
+from .._backends import same_commit, text_of
 from .._errors import (
     EngineError,
     GrammarError,
@@ -52,7 +53,7 @@ def shim() -> ctypes.CDLL:
         library = _library.load("llama-shim")
     except (OSError, RuntimeError) as error:
         raise ModelLoadError(f"The package's native shim cannot be loaded; reinstall the package. {error}") from None
-    if not hasattr(library, "shim_matches") or not library.shim_matches(llama.llama_version):
+    if not _matches(library, llama):
         raise ModelLoadError(
             "LLAMA_CPP_LIB_PATH names another llama.cpp than this package was built with. Unset it, or rebuild "
             "the package against that checkout with CMAKE_ARGS=-DLLAMA_CPP_SOURCE_DIR=..."
@@ -65,6 +66,15 @@ def shim() -> ctypes.CDLL:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: library.shim_set_main_thread(threading.get_ident()))
     return library
+
+
+def _matches(shim: ctypes.CDLL, llama: ctypes.CDLL) -> bool:
+    # Only ggml records its commit, which says nothing of a libllama that came without it.
+    if not hasattr(shim, "shim_built_for") or _library.folder_of("llama") != _library.folder_of("ggml-base"):
+        return False
+    ggml = _library.load("ggml-base")
+    is_linked = shim.shim_is_linked_to(llama.llama_version, ggml.ggml_commit)
+    return bool(is_linked) and same_commit(text_of(shim, "shim_built_for"), text_of(ggml, "ggml_commit"))
 
 
 class Function:

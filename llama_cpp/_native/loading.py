@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import llama_cpp as raw
 from .._errors import ArgumentTypeError, ModelLoadError
-from . import placement
+from . import gpu, placement
 from .context import Context
 from .files import checked_gguf
 from .log import warn_of_loss
@@ -36,6 +36,9 @@ def load(options: Mapping[str, Any], picture_tokens: int = 0, reserved: int = 0,
     place_layers(path, options, for_model, for_context, reserved)
     if dry:
         make_dry(for_model)
+    elif options["n_gpu_layers"] and not (options["rpc_servers"] or for_model.vocab_only):
+        if warning := gpu.warning(for_model):
+            warn_of_loss("%s", warning)
     model = _load_model(path, for_model, None if dry else options["progress_callback"])
     try:
         if not (for_context.n_ctx or model.n_ctx_train) and model.vocab_only:

@@ -11,14 +11,13 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import _library
+from .. import _dependencies, _library
 from .. import llama_cpp as raw
 from .._errors import ModelLoadError
 from .log import logger
 
 _PROGRAM = "llama-preflight.exe" if sys.platform == "win32" else "llama-preflight"
 _TIMEOUT_SECONDS = 120
-_QUIET = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 
 
 class ProjectorNeeds(NamedTuple):
@@ -80,28 +79,39 @@ def _preflight(kind: str, settings: bytes, path: str, _identity: tuple[int, ...]
     """What the child printed."""
     import subprocess
 
-    folder = _library.library_folder()
+    program = _library.library_folder() / _PROGRAM
+    # Windows looks beside the program by itself, and would spoil a path that its ANSI code page cannot hold.
+    backends = [
+        file.name if sys.platform == "win32" else file for file in _library.backends().cpu_files(program.parent)
+    ]
     try:
         child = subprocess.run(
-            [folder / _PROGRAM, kind, folder],
+            [program, kind, *backends],
             input=settings + os.fsencode(path),
             capture_output=True,
-            env=os.environ | _QUIET,
+            env=_dependencies.environment_for(program) | {"GGML_NO_BACKTRACE": "1"},
             timeout=_TIMEOUT_SECONDS,
             start_new_session=True,  # a terminal's Ctrl-C is for the parent to act on
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as timeout:
+        if b"started" not in (timeout.stdout or b""):
+            return _untried(f"nothing came of it in {_TIMEOUT_SECONDS} seconds")
         raise ModelLoadError(f"llama.cpp hangs on the metadata of {path}. The file is probably damaged.") from None
     except OSError as error:
-        logger.warning("Loading without a trial in a child process: %s", error)
-        return b""
-    if not child.stdout:
-        logger.warning("Loading without a trial in a child process, which did not start: %r", child.stderr[-300:])
-    elif b"survived" not in child.stdout:  # a program that ignores SIGCHLD sees every exit status as 0
+        return _untried(error)
+    if b"started" not in child.stdout:
+        return _untried(f"exit status {child.returncode}, {child.stderr[-300:]!r}")
+    if b"survived" not in child.stdout:  # a program that ignores SIGCHLD sees every exit status as 0
         reason = child.stderr.decode(errors="replace").strip()[-300:].rpartition("llama.cpp/")[2]
         raise ModelLoadError(
             f"Failed to load {kind} from file: {path}. llama.cpp cannot run it "
             f"({reason or f'exit status {child.returncode}'}). The file is damaged, or an option does not suit it."
         )
     return child.stdout
+
+
+def _untried(reason: object) -> bytes:
+    """A child that never got as far as the file proves nothing about it."""
+    logger.warning("Loading without a trial in a child process, which did not start: %s", reason)
+    return b""

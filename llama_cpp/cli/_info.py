@@ -9,7 +9,7 @@ from .. import __version__
 from .._errors import ModelLoadError
 from .._hub import ModelFiles
 from .._library import library_folder
-from .._native import system
+from .._native import gpu, system
 from .._native.process import usable_cores
 from . import _model
 from ._terminal import Parser, inert, one_line
@@ -42,6 +42,8 @@ def _build_facts() -> Iterator[tuple[str, object]]:
     yield "backends", ", ".join(backends)
     for device in system.devices():
         yield "device", f"{device.name}, {device.description}, {device.memory_bytes / 2**30:.1f} GiB"
+    label, reasons = ("not used", gpu.faults()) if gpu.is_present() else ("no GPU", gpu.reasons_for_none())
+    yield from ((label, reason) for reason in reasons)
     yield "CPU cores", usable_cores()
     yield "CPU features", " ".join(backends.get("CPU", ()))
 

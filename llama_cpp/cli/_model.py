@@ -10,9 +10,10 @@ from .._compat.detour import call_method
 from .._errors import InvalidArgumentError, ModelLoadError
 from .._hub import ModelFiles, resolve
 from .._hub.selection import is_projector
-from .._native import log
+from .._native import gpu, log
 from .._native.system import projector_inputs
 from ..llama import Llama, MemoryUsage, estimate_memory
+from ._terminal import report
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -49,7 +50,7 @@ def add_generation_options(parser: ArgumentParser, *, max_tokens: int | None, te
 def add_size_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--n-ctx", metavar="N", type=positive, default=8192, help="tokens of context (%(default)s)")
-    add("--n-gpu-layers", metavar="N", type=layers, default="auto", help="a number, all, or auto: what fits (auto)")
+    add("--n-gpu-layers", metavar="N", type=layers, help="a number, all, or auto: what fits (auto)")
 
 
 def find(arguments: Namespace) -> ModelFiles:
@@ -79,14 +80,24 @@ def require_sight(files: ModelFiles) -> None:
 
 
 def load(files: ModelFiles, arguments: Namespace, **options: Any) -> Llama:
-    chosen = {name: getattr(arguments, name) for name in ("n_ctx", "n_threads", "n_gpu_layers")}
+    chosen = _size_options(arguments) | {"n_threads": arguments.n_threads}
     chosen |= {"n_threads_batch": arguments.n_threads, "verbosity": _verbosity(arguments)}
-    return Llama(files.model, files.mmproj, **(files.options | chosen | options))
+    llm = Llama(files.model, files.mmproj, **(files.options | chosen | options))
+    if chosen["n_gpu_layers"] and not arguments.verbose and (warning := gpu.warning(llm.model_params)):
+        report(warning)  # the log, which has it too, is off
+    return llm
 
 
 def estimate(files: ModelFiles, arguments: Namespace) -> MemoryUsage:
-    chosen = {name: getattr(arguments, name) for name in ("n_ctx", "n_gpu_layers")}
-    return estimate_memory(files.model, files.mmproj, **(files.options | chosen))
+    return estimate_memory(files.model, files.mmproj, **(files.options | _size_options(arguments)))
+
+
+def _size_options(arguments: Namespace) -> dict[str, Any]:
+    layers = arguments.n_gpu_layers
+    if layers is None:
+        # Nobody asked for a GPU, so a machine that plainly has none gets no warning.
+        layers = "auto" if gpu.is_present() or gpu.faults() else 0
+    return {"n_ctx": arguments.n_ctx, "n_gpu_layers": layers}
 
 
 def load_vocabulary(files: ModelFiles, arguments: Namespace) -> Llama:

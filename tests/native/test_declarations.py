@@ -17,7 +17,8 @@ SHIM = {
 # bridge.py calls these without a `Function`.
 SET_UP_BY_HAND = {
     "shim_last_failure": "const char *()",
-    "shim_matches": "int(const void *)",
+    "shim_built_for": "const char *()",
+    "shim_is_linked_to": "int(TextFunction, TextFunction)",
     "shim_log_route": "int64_t(ggml_log_callback)",
     "shim_log_route_main_thread": "void(MainThreadSink)",
     "shim_set_main_thread": "void(uint64_t)",

@@ -2,9 +2,7 @@
 
 import ctypes
 import os
-import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -55,6 +53,21 @@ def test_llama_runs_on_a_build_with_other_library_names_if_it_is_of_our_commit(t
     """
     output = run_python(code, models.tiny(), env={"LLAMA_CPP_LIB_PATH": str(folder)}).stdout
     assert output == f"{folder}/libllama.so\n" if same_commit else "names another llama.cpp" in output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names ELF libraries")
+def test_a_libllama_that_comes_without_its_ggml_is_refused(tmp_path):
+    """Its version text is that of every commit, and the commit that we would read is our own ggml's."""
+    shutil.copy(_library.library_folder() / "libllama.so", tmp_path)
+    code = """
+        import sys, llama_cpp
+        try:
+            llama_cpp.Llama(sys.argv[1], verbose=False)
+        except llama_cpp.ModelLoadError as error:
+            print(error)
+    """
+    environment = {"LLAMA_CPP_LIB_PATH": str(tmp_path), "LD_LIBRARY_PATH": str(_library.library_folder())}
+    assert "names another llama.cpp" in run_python(code, models.tiny(), env=environment).stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="renames ELF symbols")
@@ -108,20 +121,6 @@ def test_a_damaged_library_is_a_runtime_error(tmp_path):
     (tmp_path / ("broken.dll" if os.name == "nt" else "libbroken.so")).write_text("not a library")
     with pytest.raises(RuntimeError, match="Failed to load shared library"):
         _ctypes_extensions.load_shared_library("broken", tmp_path)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="builds an ELF module")
-def test_dynamic_backends_come_quietly_from_the_library_folder(tmp_path):
-    folder = copy_libraries(tmp_path / "lib")
-    (tmp_path / "backend.c").write_text("""
-        #include <stdio.h>
-        int ggml_backend_score(void) { return 1000000; }
-        void * ggml_backend_init(void) { puts("started"); fflush(stdout); return 0; }
-    """)
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    subprocess.run([*compiler, "-shared", "-fPIC", "backend.c", "-o", "lib/libggml-cpu-x.so"], cwd=tmp_path, check=True)
-    result = run_python("import llama_cpp.llama_cpp", env={"LLAMA_CPP_LIB_PATH": str(folder)})
-    assert (result.stdout, result.stderr) == ("started\n", "")
 
 
 def test_a_program_binds_functions_of_its_own():

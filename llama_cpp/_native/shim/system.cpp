@@ -38,3 +38,10 @@ SHIM_API int64_t shim_devices() {
         return shim::return_text(text);
     });
 }
+
+SHIM_API int64_t shim_has_gpu() {
+    return shim::guarded([] {
+        return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) ||
+               ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU);
+    });
+}

@@ -4,7 +4,9 @@
 #include "llama.h"
 #include "mtmd.h"
 
+#include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -12,6 +14,7 @@
 #ifdef _WIN32
 #include <fcntl.h>
 #include <io.h>
+#include <windows.h>
 #else
 #include <sys/resource.h>
 #endif
@@ -181,12 +184,16 @@ void report(const char * stage) {
 
 }  // namespace
 
+// The arguments are the kind of file, then any loadable CPU backends, of which the first that suits is used.
 int main(int argc, char ** argv) {
-    if (argc != 3) {
+    if (argc < 2) {
         return 2;
     }
 #ifdef _WIN32
     _setmode(_fileno(stdin), _O_BINARY);
+    // A crash must end this process at once, not open a dialog or a crash report.
+    SetErrorMode(SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX);
+    std::signal(SIGABRT, [](int) { std::_Exit(3); });
 #else
     const rlimit no_core = {0, 0};
     setrlimit(RLIMIT_CORE, &no_core);
@@ -195,8 +202,11 @@ int main(int argc, char ** argv) {
     llama_log_set(silence, nullptr);
     mtmd_log_set(silence, nullptr);
     ggml_set_abort_callback([](const char * message) { std::fputs(message, stderr); });
-    if (ggml_backend_reg_count() == 0) {
-        ggml_backend_load_all_from_path(argv[2]);
+    for (int i = 2; i < argc && !ggml_backend_reg_by_name("CPU"); i++) {
+        ggml_backend_load(argv[i]);
+    }
+    if (!ggml_backend_reg_by_name("CPU")) {
+        refuse("no CPU backend loads");
     }
     llama_backend_init();
     report("started");

@@ -1,0 +1,1 @@
+# What a Windows build needs besides.
