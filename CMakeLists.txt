@@ -22,6 +22,7 @@ set(LLAMA_BUILD_MTMD ON CACHE BOOL "Build the multimodal library")
 set(LLAMA_SUBPROCESS OFF CACHE BOOL "Native code starts no processes")
 set(LLAMA_ALL_WARNINGS OFF CACHE BOOL "Warnings in llama.cpp's own code")
 include(cmake/portable.cmake)
+include(cmake/cuda_wheel.cmake)
 add_subdirectory("${LLAMA_CPP_SOURCE_DIR}" llama.cpp EXCLUDE_FROM_ALL)
 if(GGML_BACKEND_DL AND NOT WIN32)
     # A linked backend defines this too. With it, ccache serves both kinds of build from the same objects.

@@ -20,7 +20,7 @@ SHIPPED = (
 )
 
 
-def problems(portable):
+def problems(portable, backends):
     if not PACKAGE.is_relative_to(Path(sys.prefix).resolve()):
         yield f"{PACKAGE} is not this environment's copy"
     yield from (f"{name} is missing" for name in SHIPPED if not (PACKAGE / name).is_file())
@@ -49,9 +49,16 @@ def problems(portable):
     info = subprocess.run([sys.executable, "-I", "-m", "llama_cpp", "info"], capture_output=True, text=True)
     if not re.search(r"^device: +CPU", info.stdout, re.MULTILINE):
         yield f"no CPU backend was loaded: {info.stdout}{info.stderr}"
+    for kind in backends:
+        # Where there is no GPU, the driver must be all that the backend lacks.
+        state = rf"^(device: +{kind}|(no GPU|not used): +{kind}: (no (working )?driver|its driver has no GPU))"
+        if not re.search(state, info.stdout, re.MULTILINE | re.IGNORECASE):
+            yield f"the {kind} backend is missing or does not load: {info.stdout}{info.stderr}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--portable", action="store_true", help="expect several CPU variants")
-    sys.exit("\n".join(problems(parser.parse_args().portable)) or None)
+    parser.add_argument("--backend", action="append", default=[], help="expect this GPU backend, such as vulkan")
+    arguments = parser.parse_args()
+    sys.exit("\n".join(problems(arguments.portable, arguments.backend)) or None)

@@ -52,3 +52,26 @@ build_wheel() {
     "$root/build/wheel-tools/bin/python" -m pip wheel --verbose --no-deps --no-build-isolation --wheel-dir "$wheels" \
         --config-settings "build-dir=$build" ${settings[@]+"${settings[@]}"} "$project"
 }
+
+# Sets MODEL and MMPROJ to SmolVLM's files. Unless the caller named them, the development set-up makes them.
+find_smolvlm() {
+    if [ -z "${MODEL:-}" ]; then
+        { read -r MODEL && read -r MMPROJ; } < <(
+            . "$root/scripts/setup.sh" test
+            cd "$root" && python -c 'from tests.support import models; print(*models.smolvlm(), sep="\n")'
+        )
+    fi
+    MODEL=$(realpath "$MODEL") MMPROJ=$(realpath "$MMPROJ")
+}
+
+# describe_house VENV [OPTION]...   The main job, through that venv's `llama-cpp` command. Needs find_smolvlm.
+describe_house() {
+    local venv=$1 answer
+    shift
+    (cd "$root/examples" && "$venv/bin/python" -B -c 'import sys, describe; describe.draw_house().save(sys.argv[1])' \
+        "$venv/house.png")
+    answer=$("$venv/bin/llama-cpp" chat "$MODEL" --mmproj "$MMPROJ" --image "$venv/house.png" --temperature 0 \
+        --max-tokens 24 "$@" "What is in this picture?")
+    echo "$answer"
+    grep -qi house <<<"$answer" || stop "FAILED: the answer names no house."
+}

@@ -34,11 +34,11 @@ def load(options: Mapping[str, Any], picture_tokens: int = 0, reserved: int = 0,
     if (numa := whole_number("numa", options["numa"] or 0, 0, raw.GGML_NUMA_STRATEGY_COUNT - 1)) and not dry:
         raw.llama_numa_init(numa)
     place_layers(path, options, for_model, for_context, reserved)
+    wants_local_gpu = options["n_gpu_layers"] and not (options["rpc_servers"] or for_model.vocab_only)
     if dry:
         make_dry(for_model)
-    elif options["n_gpu_layers"] and not (options["rpc_servers"] or for_model.vocab_only):
-        if warning := gpu.warning(for_model):
-            warn_of_loss("%s", warning)
+    elif wants_local_gpu and (warning := gpu.warning(for_model)):
+        warn_of_loss("%s", warning)
     model = _load_model(path, for_model, None if dry else options["progress_callback"])
     try:
         if not (for_context.n_ctx or model.n_ctx_train) and model.vocab_only:
