@@ -5,21 +5,21 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import uuid
 from collections import deque
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .. import llama_cpp as raw
 from .._errors import InvalidArgumentError, ModelLoadError
 from .._library import library_folder
 from .._native.process import start_backend
+from .._python import FINISHED, child_command, child_options, is_frozen
 from .repository import Repository
 
-_WORKER = Path(__file__).with_name("worker.py")
+_Tool = Literal["converter", "quantizer"]
 # The converter's percentage, or the quantizer's count of tensors.
 _PROGRESS = re.compile(r"Writing: +(?P<percent>\d+)%|\[ *(?P<tensor>\d+)/ *(?P<tensors>\d+)\]")
 # Smaller types need an importance matrix, which only a run over sample text gives.
@@ -64,10 +64,12 @@ def converted(repository: Repository, quantize: str | None) -> tuple[str, str | 
 def _require_converter() -> None:
     missing = [name for name in ("torch", "transformers", "sentencepiece") if find_spec(name) is None]
     if missing:
+        remedy = "Freeze the program with them" if is_frozen() else "Install this package's `convert` extra"
         raise ImportError(
-            f"Converting safetensors to GGUF requires {', '.join(missing)}. Install this package's `convert` extra, "
+            f"Converting safetensors to GGUF requires {', '.join(missing)}. {remedy}, "
             "or choose a repository that has GGUF files."
         )
+    _command("converter")  # fails now, and not after the download
 
 
 def _convert(repository: Repository, folder: Path, quantize: str | None) -> None:
@@ -119,42 +121,61 @@ def run_quantizer(folder: Path, name: str, quantization: str) -> None:
     _run_worker("quantizer", f"Quantizing {name} to {quantization}", name, folder, quantization)
 
 
-def _run_worker(tool: str, title: str, name: str, target: Path, *arguments: object) -> None:
-    with subprocess.Popen(
-        [sys.executable, str(_WORKER), tool, str(target.absolute()), *map(str, arguments)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-        env={**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"},
-        start_new_session=True,  # It must outlive a signal to our process group, in order to clean up.
-    ) as child:
+def _command(tool: _Tool, *arguments: object) -> list[str]:
+    try:
+        return child_command(tool, *arguments)
+    except OSError as error:
+        raise _cannot_start(tool, error) from None
+
+
+def _cannot_start(tool: _Tool, reason: OSError) -> ModelLoadError:
+    return ModelLoadError(f"llama.cpp's {tool} cannot be started: {str(reason).rstrip('.')}.")
+
+
+def _run_worker(tool: _Tool, title: str, name: str, target: Path, *arguments: object) -> None:
+    command = _command(tool, target.absolute(), *arguments)
+    try:
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            # It must outlive a signal to our process group, in order to clean up.
+            **child_options(command, os.environ | {"HF_HUB_OFFLINE": "1"}),
+        )
+    except OSError as error:
+        raise _cannot_start(tool, error) from None
+    with child:
         try:
-            last_lines = _follow(child.stdout or (), title)
+            has_finished, last_lines = _follow(child.stdout or (), title)
             status = child.wait()
         except BaseException:
             child.kill()
             child.wait()
             raise
-    if status != 0:
+    # Status 0 also comes from a program that is no Python, and from any child if the host ignores SIGCHLD.
+    if status != 0 or not has_finished:
         raise ModelLoadError(
             f"llama.cpp's {tool} failed on {name} with exit status {status}. "
             f"Look for a GGUF repository of this model. The {tool}'s last words:\n{last_lines}"
         )
 
 
-def _follow(output: Iterable[str], title: str) -> str:
-    """Show the worker's progress as one of the Hub client's bars, and return the end of its log."""
+def _follow(output: Iterable[str], title: str) -> tuple[bool, str]:
+    """Show its progress as one of the Hub client's bars. Returns whether it finished, and the end of its log."""
     from huggingface_hub.utils.tqdm import tqdm
 
     log: deque[str] = deque(maxlen=8)
-    style = "{l_bar}{bar}| {elapsed}"
+    has_finished, style = False, "{l_bar}{bar}| {elapsed}"
     with tqdm(desc=title, total=100, bar_format=style) as bar:  # type: ignore[no-untyped-call]
         for line in output:
             if progress := _PROGRESS.match(line):
                 percent = progress["percent"] or 100 * int(progress["tensor"]) // int(progress["tensors"])
                 bar.update(int(percent) - bar.n)
+            elif line.strip() == FINISHED:
+                has_finished = True
             elif line.strip():
                 log.append(line)
-    return "".join(log).rstrip()
+    return has_finished, "".join(log).rstrip()

@@ -13,6 +13,8 @@ from typing import Any
 from .._errors import ClosedError
 
 _KINDS = ("model", "context", "batch", "lora", "sampler", "drafter", "projector", "bitmap", "chunks")
+# A worker process adds its own end.
+on_fault: list[Callable[[OSError], object]] = []
 
 
 class _Node:
@@ -145,7 +147,12 @@ class Handle:
 
 def call_native(function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
     """Call with each `Handle`'s pointer. Follow it with `finish_postponed_closes`."""
-    return function(*[value.pointer if type(value) is Handle else value for value in arguments])
+    try:
+        return function(*[value.pointer if type(value) is Handle else value for value in arguments])
+    except OSError as fault:  # what ctypes makes of a crash on Windows
+        for react in on_fault:
+            react(fault)
+        raise
 
 
 def finish_postponed_closes() -> None:

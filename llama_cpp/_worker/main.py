@@ -2,10 +2,7 @@
 
 import _thread
 import logging
-import os
-import resource
 import signal
-import socket
 import sys
 import threading
 from contextlib import closing, suppress
@@ -20,43 +17,33 @@ from .._errors import CancelledError, EngineError, OutOfMemoryError
 from .._limits import limits
 from .._native import log
 from .service import Caller, Service
-from .wire import CONTROL, Kind, Line, LineClosed, Opening, pack
+from .wire import Kind, Line, LineClosed, Opening, pack
 
-_SECONDS_BETWEEN_CHECKS = 0.5
+if sys.platform == "win32":
+    from .windows import leave, orders
+else:
+    from .posix import leave, orders
+
 _this_thread = threading.local()
 
 
-def serve(control_fd: int, parent: int) -> None:
+def serve(*control: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Each open call takes a descriptor, and the caller may raise its own limit later.
-    with suppress(ValueError, OSError):  # macOS refuses an infinite one
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     log.logger.addHandler(_LogToCaller())
     log.logger.propagate = False
-    control, service = socket.socket(fileno=control_fd), Service()
-    control.set_inheritable(False)
-    control.settimeout(_SECONDS_BETWEEN_CHECKS)
-    calls: dict[int, Call] = {}
-    status = 0
+    service, calls, status = Service(), dict[int, Call](), 0
     try:
-        # The socket closes with the caller, unless a process that native code forked from it holds a copy.
-        while os.getppid() == parent:
-            try:
-                message, ends, _, _ = socket.recv_fds(control, CONTROL.size, 1)
-            except TimeoutError:
-                continue
-            if not message:
-                break
-            opens, number = CONTROL.unpack(message)
-            if opens:
-                _Answer(Line(socket.socket(fileno=ends[0])), service, calls, number).begin()
+        for number, end in orders(*control):
+            if end:
+                _Answer(Line(end), service, calls, number).begin()
             elif call := calls.get(number):
                 call.cancel()
+            del end  # the line must close if its thread dies
     except BaseException as error:
         print(repr(error), file=sys.stderr, flush=True)
         status = 1
     finally:
-        os._exit(status)  # without waiting for the threads that compute
+        leave(status)  # without waiting for the threads that compute
 
 
 class _Answer:
@@ -131,7 +118,7 @@ class _Answer:
 
     def _end(self, kind: Kind, value: object) -> None:
         del self._calls[self._number]
-        with self._lock, self._line.socket, suppress(LineClosed):
+        with self._lock, closing(self._line.end), suppress(LineClosed):
             self._is_listening = False
             try:
                 data = pack((kind, value))

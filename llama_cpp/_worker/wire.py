@@ -1,21 +1,17 @@
 """What passes between a caller and its worker.
 
-Each call has a socket pair of its own, a `Line`, so an interrupted call cannot garble another. One more pair, the
-control socket, hands the worker its end of each line, and carries cancellations.
+Each call has a `Line` of its own, so an interrupted call cannot garble another. One more channel, the control, hands
+the worker its end of each line, and carries cancellations. `posix` and `windows` say what these are made of.
 """
 
 import io
 import pickle
-import socket
 import struct
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from .._limits import Limits
 
-CONTROL = struct.Struct("=?Q")  # whether it opens the line or cancels its call, and the line's number
-# A host that embeds Python may not ignore SIGPIPE.
-NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _LENGTH = struct.Struct("=Q")
 _SMALL_MESSAGE = 2**16
 _PACKAGE = __name__.partition(".")[0]
@@ -52,22 +48,31 @@ class LineClosed(Exception):
     """The other side has hung up, or died."""
 
 
+class End(Protocol):
+    """One side of a line. When the other side is gone, a read comes short or raises, as a write does."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def read(self, length: int) -> bytes | bytearray: ...
+
+    def hang_up(self, seconds: float) -> None:
+        """Write no more, and wait until the other side closes or is silent for that long. May raise `OSError`."""
+
+    def close(self) -> None: ...
+
+
 class Line:
-    def __init__(self, end: socket.socket) -> None:
-        end.setblocking(True)  # whatever default timeout the program has set
-        self.socket = end
-        self._reader = open(end.fileno(), "rb", closefd=False)  # noqa: SIM115  the socket owns the descriptor
+    def __init__(self, end: End) -> None:
+        self.end = end
 
     def send(self, message: object) -> None:
         self.send_packed(pack(message))
 
     def send_packed(self, data: bytes) -> None:
-        if self.socket.fileno() < 0:  # as in a forked child
-            raise LineClosed
         length = _LENGTH.pack(len(data))
         try:
             for part in (length + data,) if len(data) < _SMALL_MESSAGE else (length, data):
-                self.socket.sendall(part, NO_SIGNAL)
+                self.end.write(part)
         except ConnectionError:
             raise LineClosed from None
 
@@ -75,9 +80,9 @@ class Line:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return pickle.loads(self._read(length))
 
-    def _read(self, length: int) -> bytes:
+    def _read(self, length: int) -> bytes | bytearray:
         try:
-            if self.socket.fileno() >= 0 and len(data := self._reader.read(length)) == length:
+            if len(data := self.end.read(length)) == length:
                 return data
         except ConnectionError:
             pass

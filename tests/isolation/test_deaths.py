@@ -1,7 +1,7 @@
 """What would end a process ends only the worker. These run in the tests' own process, which is the point."""
 
+import ctypes
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -12,8 +12,10 @@ import pytest
 
 from llama_cpp import AdapterLoadError, ModelLoadError, WorkerError
 from llama_cpp._library import library_folder
+from llama_cpp._native.handle import call_native
 from llama_cpp.server._failures import as_failure
 from tests.distributed.test_rpc import needs_rpc
+from tests.isolation.support import ABORTED, KILL, KILLED, in_the_worker, kill, posix_only
 from tests.media import chatting
 from tests.media.samples import part, user
 from tests.memory.test_many_pictures import photo
@@ -21,14 +23,12 @@ from tests.safety.support import about_pictures
 from tests.support import models, tiny_projectors
 from tests.support.llamas import complete, letters, load, say
 from tests.support.ports import free_port, wait_for_port
-from tests.support.server import until
 
 PROMPT = letters(60, 0)
 
 
-def kill(llm):
-    os.kill(llm.worker_pid, signal.SIGKILL)
-    until(lambda: llm.worker_pid is None)
+def read_from_nowhere(_):
+    call_native(ctypes.string_at, (8,))
 
 
 def test_all_calls_in_flight_learn_the_signal_and_the_next_has_the_same_adapters():
@@ -39,8 +39,8 @@ def test_all_calls_in_flight_learn_the_signal_and_the_next_has_the_same_adapters
         list(map(next, streams))
         kill(llm)
         for error in [pool.submit(list, stream).exception(60) for stream in streams]:
-            assert (type(error), error.signal) == (WorkerError, signal.SIGKILL)
-            assert "SIGKILL" in str(error)
+            assert (type(error), error.signal) == (WorkerError, None if psutil.WINDOWS else KILL)
+            assert KILLED in str(error)
         assert not psutil.pid_exists(pid)
         assert say(llm, PROMPT) == usual != say(llm, PROMPT, lora=[])
 
@@ -56,12 +56,22 @@ def test_an_adapter_that_has_changed_is_refused_and_can_be_given_up(tmp_path):
         assert say(llm, PROMPT) == bare
 
 
+@posix_only
 def test_an_abort_in_the_middle_of_a_prompt():
     with load(isolated=True, n_batch=8) as llm:
         usual, pid = say(llm, "a"), llm.worker_pid
         with pytest.raises(WorkerError, match="SIGABRT"):
             say(llm, PROMPT, on_progress=lambda done, _: done > 8 and os.kill(pid, signal.SIGABRT))
         assert say(llm, "a") == usual
+
+
+def test_a_bad_pointer_ends_the_worker_though_ctypes_on_windows_would_go_on():
+    cause = r"0xC0000005 \(STATUS_ACCESS_VIOLATION\)" if psutil.WINDOWS else "SIGSEGV"
+    with chatting.load(isolated=True) as llm:
+        usual, pid = say(llm, "a"), llm.worker_pid
+        with pytest.raises(WorkerError, match=cause):
+            in_the_worker(llm, read_from_nowhere)
+        assert (say(llm, "a"), psutil.pid_exists(pid)) == (usual, False)
 
 
 def test_a_death_between_calls_is_told_only_to_a_call_that_builds_on_what_was_lost():
@@ -77,6 +87,7 @@ def test_a_death_between_calls_is_told_only_to_a_call_that_builds_on_what_was_lo
             assert llm.n_tokens == 0
 
 
+@posix_only
 def test_a_mapped_file_that_is_cut_short(tmp_path):
     with load(path := shutil.copy(models.tiny(), tmp_path), isolated=True) as llm:
         usual = say(llm, PROMPT)
@@ -123,14 +134,14 @@ def test_under_a_memory_cap_a_call_answers_or_raises_and_the_next_answers():
         usual = chatting.chat(llm, messages)["choices"]
         for room in (0, 1, 4, 9, 16, 32, 2048):
             worker = psutil.Process(llm.worker_pid)
-            free = worker.rlimit(resource.RLIMIT_AS)
-            worker.rlimit(resource.RLIMIT_AS, (worker.memory_info().vms + room * 2**20, free[1]))
+            free = worker.rlimit(psutil.RLIMIT_AS)
+            worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + room * 2**20, free[1]))
             try:
                 outcomes.add(chatting.chat(llm, messages)["choices"] == usual)
             except (WorkerError, MemoryError):
                 outcomes.add("raised")
             if llm.worker_pid == worker.pid:
-                worker.rlimit(resource.RLIMIT_AS, free)
+                worker.rlimit(psutil.RLIMIT_AS, free)
             assert chatting.chat(llm, messages)["choices"] == usual
     assert outcomes == {True, "raised"}
 
@@ -140,7 +151,7 @@ def test_a_projector_that_contradicts_its_tensors_kills_five_workers_and_no_more
     with chatting.load(models.tiny_variable_non_causal()._replace(mmproj=path), isolated=True) as llm:
         usual = say(llm, PROMPT)
         for _ in range(5):
-            with pytest.raises(WorkerError, match="SIGABRT") as caught:
+            with pytest.raises(WorkerError, match=ABORTED) as caught:
                 chatting.chat(llm, about_pictures(0))
             assert "GGML_ASSERT" in caught.value.log
             assert caught.value.log in str(caught.value)

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import psutil
 
+from tests.isolation.support import KILL, KILLED, has_ended, posix_only, workers
 from tests.media.samples import encoded, noise, part, user
 from tests.safety.support import forked, in_child, same
 from tests.server.conftest import ENDLESS, answered, error_of
@@ -38,13 +39,6 @@ def start_busy():
     return caller, psutil.Process(int(caller.stdout.readline()))
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE  # an orphan is not ours to reap
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_a_worker_that_is_computing_ends_with_its_killed_parent():
     caller, worker = start_busy()
     with caller:
@@ -52,6 +46,7 @@ def test_a_worker_that_is_computing_ends_with_its_killed_parent():
     until(lambda: has_ended(worker))
 
 
+@posix_only
 def test_ctrl_c_in_a_terminal_stops_the_call_and_spares_the_worker():
     caller, worker = start_busy()
     os.killpg(caller.pid, signal.SIGINT)
@@ -59,6 +54,7 @@ def test_ctrl_c_in_a_terminal_stops_the_call_and_spares_the_worker():
     assert has_ended(worker)
 
 
+@posix_only
 def test_a_daemon_without_standard_streams_that_raises_its_limit_of_files_late():
     code = """
         import os, resource, sys
@@ -91,7 +87,7 @@ def test_ctrl_c_while_the_worker_is_being_looked_at_does_not_hide_its_end():
                 sys.setprofile(interrupt_after_calls(n_calls))
                 assert llm.worker_pid == pid
                 sys.setprofile(None)
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, KILL)
         until(lambda: llm.worker_pid is None, 10)
 
 
@@ -103,7 +99,7 @@ def test_a_script_needs_no_guard_and_the_working_directory_shadows_no_module(tmp
     """
     (script := tmp_path / "script.py").write_text(textwrap.dedent(source))
     (folder := tmp_path / "data").mkdir()
-    (folder / "socket.py").write_text("raise SystemExit(3)")
+    (folder / "pickle.py").write_text("raise SystemExit(3)")
     result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=60)
     assert (result.stdout, result.stderr) == ("ran 2\n", "")
 
@@ -115,14 +111,16 @@ def test_a_host_that_embeds_python_is_not_started_again():
 
         sys.executable, sys.stdout, sys.stderr = "/bin/false", None, None
         del sys.modules["__main__"]
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        if os.name == "posix":
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         with load(isolated=True) as apart, load() as here:
             os.write(1, b"%d" % (say(apart, "Hi") == say(here, "Hi")))
     """
     assert run_python(code).stdout == "1"
 
 
+@posix_only
 @in_child
 def test_a_forked_child_gets_a_worker_of_its_own_and_leaves_its_parents_alone():
     with load(isolated=True) as llm:
@@ -150,14 +148,14 @@ def test_the_server_survives_its_worker_and_keeps_its_media_policy(tmp_path):
 
         usual = answered(look(root / "a.png"))["choices"]
         assert "outside the media root" in error_of(look(tmp_path / "a.png"))["message"]
-        (worker,) = psutil.Process(server.process.pid).children()
+        (worker,) = workers(server.process.pid)
         with server.send("/v1/completions", **ENDLESS) as connection:
             server.wait_for(running=1)
             spent = worker.cpu_times().user
             until(lambda: worker.cpu_times().user > spent + 0.05)
-            worker.kill()
+            os.kill(worker.pid, KILL)
             reply = connection.makefile("rb").read()
         assert reply.startswith(b"HTTP/1.1 503")
         assert b"worker_died" in reply
         assert answered(look(root / "a.png"))["choices"] == usual
-        assert "SIGKILL" in server.log
+        assert KILLED in server.log

@@ -20,6 +20,7 @@ from llama_cpp import (
     ModelLoadError,
     estimate_memory,
 )
+from tests.isolation.support import n_open_files, workers
 from tests.media import chatting
 from tests.media.samples import part, user
 from tests.memory.test_many_pictures import photo
@@ -30,10 +31,6 @@ from tests.support.process import run_function
 from tests.support.server import until
 
 PROMPT = letters(60, 0)
-
-
-def workers():
-    return [child for child in psutil.Process().children() if "llama_cpp._worker" in "".join(child.cmdline())]
 
 
 def test_the_answers_and_states_are_those_of_this_process():
@@ -86,7 +83,7 @@ def test_the_workers_memory_does_not_grow_with_pictures_that_fail_or_are_abandon
             with pytest.raises(MediaError):
                 chatting.chat(llm, user(*pictures, part(b"broken")))
             chatting.chat(llm, user(*pictures), stream=True).close()
-            sizes.append((worker.memory_info().rss, psutil.Process().num_fds()))
+            sizes.append((worker.memory_info().rss, n_open_files()))
         until(lambda: worker.num_threads() <= 1 + os.cpu_count())
     assert sizes[-1][1] == sizes[1][1]
     assert sizes[-1][0] - sizes[1][0] < 15e6  # each round sends 19 MB

@@ -1,0 +1,10 @@
+"""Runs before a frozen program's own code, so that the program can be started as one of our children instead."""
+
+import sys
+
+vars(sys)["_llama_cpp_hook"] = True
+if sys.argv[1:2] == ["--llama-cpp-child"]:
+    from llama_cpp._child import run
+
+    run(*sys.argv[2:])
+    sys.exit()
