@@ -24,7 +24,7 @@ set_up() (
     cd "$root"
     local extra=$1 python=${PYTHON:-python3} stamp=$venv/build-inputs inputs tool tools=()
     inputs=$(build_inputs)
-    if [ -x "$venv/bin/python" ] && [ -d vendor/llama.cpp ] && [ -f "$stamp" ]; then
+    if [ -x "$venv/bin/python" ] && [ -d vendor/llama.cpp/models ] && [ -f "$stamp" ]; then
         case $(cat "$stamp") in "$extra $inputs" | "all $inputs") return 0 ;; esac
     fi
 
@@ -41,6 +41,8 @@ set_up() (
         installed $tool || tools+=("$tool")
     done
     "$venv/bin/python" -m pip install --quiet --upgrade pip scikit-build-core ${tools[@]+"${tools[@]}"}
+    # The build alone would fetch llama.cpp without the vocabularies and templates that the tests read.
+    "$venv/bin/python" vendor/fetch.py --for tests
     # An isolated build would get new tool paths each time, and CMake would start over.
     # RPC costs a few small files, and tests/distributed needs it.
     "$venv/bin/python" -m pip install --no-build-isolation --config-settings cmake.define.GGML_RPC=ON \

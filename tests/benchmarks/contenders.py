@@ -24,6 +24,7 @@ INSTRUCTION_SETS = {"avx2": ["-DGGML_NATIVE=OFF"], "avx512": ["-DGGML_NATIVE=OFF
 def built(source, name, target, options=()):
     """The folder of binaries, with `target` up to date."""
     folder = ROOT / "build" / name
+    subprocess.run([sys.executable, ROOT / "vendor" / "fetch.py", "--for", "all"], check=True)
     off = [f"-D{option}=OFF" for option in SERVER_OPTIONS.split()]
     configure = ["-S", source, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *off, *options]
     for step in (configure, ["--build", folder, "--target", target, "-j", str(usable_cores())]):
