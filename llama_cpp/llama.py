@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -363,9 +364,14 @@ class Llama:
         """Free the projector, the context and the model. Calls in flight on other threads raise `ClosedError`."""
         self._residence.close()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_residence"):
-            self.close()
+    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            if hasattr(self, "_residence"):
+                self.close()
+        except Exception:
+            # An exit has freed the model already, and may have emptied the modules that `close` needs.
+            if not _is_finalizing():
+                raise
 
     def __enter__(self) -> Self:
         return self

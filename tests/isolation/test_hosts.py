@@ -9,6 +9,7 @@ import textwrap
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.isolation.support import KILL, KILLED, has_ended, posix_only, workers
 from tests.media.samples import encoded, noise, part, user
@@ -118,6 +119,19 @@ def test_a_host_that_embeds_python_is_not_started_again():
             os.write(1, b"%d" % (say(apart, "Hi") == say(here, "Hi")))
     """
     assert run_python(code).stdout == "1"
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_an_exit_is_quiet_where_the_modules_are_emptied_before_the_model_goes(isolated):
+    code = f"""
+        import sys
+        from tests.support.llamas import load
+
+        closed, left_open = load(isolated={isolated}), load(isolated={isolated})
+        closed.close()
+        sys.kept = sys.modules.copy()  # a frozen program's modules outlive their table too
+    """
+    assert run_python(code).stderr == ""
 
 
 @posix_only
