@@ -340,10 +340,14 @@ class Runner:
             for sequence in sequences:
                 sequence.decode_failed = not whole
             raise
-        except OutOfMemoryError:
+        except Interrupted:
+            raise
+        except EngineError as error:
+            # Both a GPU's failure and `recover` empty the memory. A trim finds that out, and starts again.
             for sequence in self.scheduler.sequences:
-                sequence.needs_trim = True  # finds the memory empty, and starts again
-            self.context.recover()
+                sequence.needs_trim = True
+            if isinstance(error, OutOfMemoryError):
+                self.context.recover()
             raise
 
     def _draft(self, request: Request, caller: Request, sequence: Sequence, spare: int, n_requests: int) -> Ids:

@@ -1,7 +1,9 @@
 #include "classifier.h"
+#include "devices.h"
 #include "shim.h"
 #include "span.h"
 
+#include "llama-model.h"
 #include "llama.h"
 
 #include <cstring>
@@ -50,7 +52,11 @@ SHIM_API int64_t shim_context_create(llama_context ** out, llama_model * model, 
             // The CPU backend polls this on the thread that called it.
             params.abort_callback = [](void *) { return shim::Watch::fired(); };
         }
-        if (!(*out = llama_init_from_model(model, params))) {
+        const auto make = [&] { *out = llama_init_from_model(model, params); };
+        // Backends that share each tensor point into one another, so none of them can be replaced.
+        const bool splits_tensors = !model->devices.empty() && model->devices[0].is_meta;
+        splits_tensors ? make() : shim::with_watched_devices(make);
+        if (!*out) {
             shim::Watch::fail();
         }
     });
@@ -72,7 +78,8 @@ SHIM_API int64_t shim_decode(llama_context * context, llama_batch_ext * batch, c
         fill(context, batch, tokens, spans, n_spans);
         shim::Watch watch(flag);
         const shim::ExpectedFailure when_full;
-        const int32_t result = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch);
+        int32_t result = 0;
+        shim::compute(context, [&] { result = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch); });
         require(result != 1, shim::no_room, "The context is full.");
         if (result != 0) {
             shim::Watch::fail();

@@ -2,6 +2,7 @@
 //
 // They keep a memory of their own, which follows the target's batches. Where it cannot, as over a picture or a loaded
 // state, it starts again from there. That makes drafts worse for a while, and never changes the output.
+#include "devices.h"
 #include "shim.h"
 #include "span.h"
 
@@ -161,10 +162,11 @@ class Heads {
     template <class Work> bool attempt(Work && work) {
         const shim::ExpectedFailure when_full_or_stopped;
         try {
-            const bool done = work();
+            bool done = false;
+            shim::compute([&] { done = work(); });
             if (shim::logged_errors().find("alloc") == std::string::npos) return done;
         } catch (const std::exception &) {
-            // llama.cpp throws when it cannot reserve its buffers.
+            // llama.cpp throws when it cannot reserve its buffers, and so does a GPU that fails.
         }
         if (memory) llama_memory_clear(memory, true);
         // Each change of this setting makes the next decode reserve its buffers anew.

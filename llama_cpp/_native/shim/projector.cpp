@@ -1,3 +1,4 @@
+#include "devices.h"
 #include "shim.h"
 #include "stack.h"
 #include "tokenizer.h"
@@ -25,8 +26,9 @@ bool keep_encoding(ggml_tensor * node, bool asking_whether_to_pause, void *) {
 
 // mtmd aborts when the weights do not fit, so ask for as much memory first.
 void check_room(size_t size, bool use_gpu) {
-    ggml_backend_dev_t gpu = use_gpu ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) : nullptr;
-    ggml_backend_buffer_type_t type = gpu ? ggml_backend_dev_buffer_type(gpu) : ggml_backend_cpu_buffer_type();
+    ggml_backend_dev_t gpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU);
+    gpu = gpu ? gpu : ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU);
+    ggml_backend_buffer_type_t type = use_gpu && gpu ? ggml_backend_dev_buffer_type(gpu) : ggml_backend_cpu_buffer_type();
     std::vector<ggml_backend_buffer_ptr> buffers;
     while (size) {
         const size_t part = std::min(size, ggml_backend_buft_get_max_size(type));
@@ -46,7 +48,7 @@ SHIM_API int64_t shim_projector_load(mtmd_context ** out, const char * path, int
         params.progress_callback = [](float, void *) { return !shim::Watch::fired(); };
         params.cb_eval = keep_encoding;
         check_room(size, params.use_gpu);
-        *out = mtmd_init_from_file(path, model, params);
+        shim::with_watched_devices([&] { *out = mtmd_init_from_file(path, model, params); });
         // mtmd only logs that it got no compute buffer, and would crash on the first picture.
         if (!*out || shim::logged_errors().find("failed to allocate") != std::string::npos) {
             shim::Watch::fail();
@@ -102,8 +104,10 @@ SHIM_API int64_t shim_chunk_encode(mtmd_context * projector, const mtmd_input_ch
                                    int64_t n_floats, const int32_t * flag) {
     return shim::guarded([&] {
         shim::Watch watch(flag);
+        int32_t result = 0;
+        shim::compute([&] { result = mtmd_encode_chunk(projector, chunk); });
         // A stopped encoder reports success over unfinished output.
-        if (mtmd_encode_chunk(projector, chunk) != 0 || shim::Watch::fired()) {
+        if (result != 0 || shim::Watch::fired()) {
             shim::Watch::fail();
         }
         std::memcpy(out, mtmd_get_output_embd(projector), n_floats * sizeof(float));
@@ -125,8 +129,11 @@ SHIM_API int64_t shim_chunk_decode(mtmd_context * projector, llama_context * con
         shim::Watch watch(flag);
         const shim::ExpectedFailure when_full;
         llama_pos end;
-        const int32_t result = mtmd_helper_decode_image_chunk(projector, context, chunk, embeddings, position, sequence,
-                                                              slice, &end, nullptr, nullptr);
+        int32_t result = 0;
+        shim::compute(context, [&] {
+            result = mtmd_helper_decode_image_chunk(projector, context, chunk, embeddings, position, sequence, slice,
+                                                    &end, nullptr, nullptr);
+        });
         require(result != 1, shim::no_room, "The context is full.");
         if (result != 0) {
             shim::Watch::fail();
