@@ -36,6 +36,7 @@ def take_other_keywords(extra: dict[str, Any], options: dict[str, Any], construc
             raw.LLAMA_LOAD_MODE_MMAP,
             raw.LLAMA_LOAD_MODE_MMAP_MLOCK,
         )
+        options["always_mmap"] = mode == raw.LLAMA_LOAD_MODE_MMAP
         options["use_mlock"] = mode in (raw.LLAMA_LOAD_MODE_MLOCK, raw.LLAMA_LOAD_MODE_MMAP_MLOCK)
     if extra.get("ctx_checkpoints") is not None:
         options["ctx_checkpoints"] = max(whole_number("ctx_checkpoints", extra["ctx_checkpoints"], -1), 0)

@@ -57,6 +57,9 @@ def model_params(options: Mapping[str, Any]) -> raw.llama_model_params:
     mapped = options["use_mmap"] and options["lora_path"] is None
     if options["use_mlock"]:
         params.load_mode = raw.LLAMA_LOAD_MODE_MMAP_MLOCK if mapped else raw.LLAMA_LOAD_MODE_MLOCK
+    elif mapped and params.n_gpu_layers and not options.get("always_mmap"):
+        # It maps, except with an integrated GPU, where the file's pages and their copy would share one memory.
+        params.load_mode = raw.LLAMA_LOAD_MODE_AUTO
     else:
         params.load_mode = raw.LLAMA_LOAD_MODE_MMAP if mapped else raw.LLAMA_LOAD_MODE_NONE
     if options["tensor_split"] is not None:

@@ -7,6 +7,7 @@
 #include "llama.h"
 
 #include <algorithm>
+#include <cstring>
 #include <mutex>
 #include <vector>
 
@@ -24,6 +25,36 @@ SHIM_API int64_t shim_expert_pattern(int32_t layer) {
     });
 }
 
+namespace {
+
+bool is_same_card(ggml_backend_dev_t one, ggml_backend_dev_t other) {
+    ggml_backend_dev_props first, second;
+    ggml_backend_dev_get_props(one, &first);
+    ggml_backend_dev_get_props(other, &second);
+    return first.device_id && second.device_id && std::strcmp(first.device_id, second.device_id) == 0;
+}
+
+// What llama.cpp takes when it is given no list. Two backends may offer one GPU, and only cards have an id that tells.
+std::vector<ggml_backend_dev_t> local_gpus() {
+    std::vector<ggml_backend_dev_t> cards, integrated;
+    for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
+        ggml_backend_dev_t device = ggml_backend_dev_get(i);
+        if (ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_GPU) {
+            if (std::none_of(cards.begin(), cards.end(), [&](auto card) { return is_same_card(card, device); })) {
+                cards.push_back(device);
+            }
+        } else if (ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU) {
+            if (integrated.empty() ||
+                ggml_backend_dev_backend_reg(device) == ggml_backend_dev_backend_reg(integrated[0])) {
+                integrated.push_back(device);
+            }
+        }
+    }
+    return cards.empty() ? integrated : cards;
+}
+
+}  // namespace
+
 // Appends the devices of one RPC worker, or the local GPUs if `endpoint` is null. Returns how many.
 SHIM_API int64_t shim_list_devices(const char * endpoint, ggml_backend_dev_t * out, int64_t capacity) {
     return shim::guarded([&] {
@@ -39,11 +70,7 @@ SHIM_API int64_t shim_list_devices(const char * endpoint, ggml_backend_dev_t * o
                 found.push_back(ggml_backend_reg_dev_get(worker, i));
             }
         } else {
-            for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
-                if (ggml_backend_dev_type(ggml_backend_dev_get(i)) == GGML_BACKEND_DEVICE_TYPE_GPU) {
-                    found.push_back(ggml_backend_dev_get(i));
-                }
-            }
+            found = local_gpus();
         }
         require(int64_t(found.size()) <= capacity, shim::failed, "there are more devices than llama.cpp supports");
         std::copy(found.begin(), found.end(), out);
