@@ -9,7 +9,7 @@ from .. import __version__
 from .._errors import ModelLoadError
 from .._hub import ModelFiles
 from .._library import library_folder
-from .._native import gpu, system
+from .._native import gpu, kernels, system
 from .._native.process import usable_cores
 from . import _model
 from ._terminal import Parser, inert, one_line
@@ -46,6 +46,7 @@ def _build_facts() -> Iterator[tuple[str, object]]:
     yield from ((label, reason) for reason in reasons)
     yield "CPU cores", usable_cores()
     yield "CPU features", " ".join(backends.get("CPU", ()))
+    yield "CPU kernels", kernels.describe()
 
 
 def _model_facts(arguments: Namespace) -> Iterator[tuple[str, object]]:
