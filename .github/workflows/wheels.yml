@@ -19,14 +19,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, windows-2022, macos-14]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-14]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install the shader compiler
-        if: runner.os != 'macOS'
+        if: runner.os == 'Linux'
         uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-root-path: ${{ runner.temp }}/mamba
@@ -34,13 +34,10 @@ jobs:
           create-args: --channel conda-forge shaderc libvulkan-headers libvulkan-loader spirv-headers
           init-shell: none
       - name: Turn Vulkan on
-        if: runner.os != 'macOS'
+        if: runner.os == 'Linux'
         run: |
-          # cibuildwheel's Linux container sees this machine below /host.
+          # cibuildwheel's container sees this machine below /host.
           sdk="/host$RUNNER_TEMP/mamba/envs/vulkan"
-          if [ "$RUNNER_OS" = Windows ]; then
-            sdk=$(cygpath --mixed "$RUNNER_TEMP/mamba/envs/vulkan/Library")
-          fi
           echo "CIBW_ENVIRONMENT=VULKAN_SDK='$sdk' CMAKE_ARGS=-DGGML_VULKAN=ON" >>"$GITHUB_ENV"
           echo "CIBW_TEST_COMMAND=python {project}/scripts/check_package.py --portable --backend vulkan" >>"$GITHUB_ENV"
       - run: python -m pip install "cibuildwheel>=4.4,<5"
@@ -48,6 +45,22 @@ jobs:
       - uses: actions/upload-artifact@v4
         with:
           name: portable-${{ matrix.os }}
+          path: dist/*.whl
+          if-no-files-found: error
+
+  # With MinGW, because Visual C++ cannot compile our CPU kernels. The CUDA backend meets it through C functions only.
+  portable-windows:
+    runs-on: ubuntu-24.04
+    container: python:3.12-bookworm
+    steps:
+      - uses: actions/checkout@v5
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: scripts/build-wheel --windows
+      - uses: actions/upload-artifact@v4
+        with:
+          name: portable-windows-2022
           path: dist/*.whl
           if-no-files-found: error
 
@@ -106,8 +119,8 @@ jobs:
           if-no-files-found: error
 
   # As a user installs them: no compiler and no toolkit.
-  check-cuda:
-    needs: [portable, cuda-linux, cuda-windows]
+  check:
+    needs: [portable, portable-windows, cuda-linux, cuda-windows]
     runs-on: ${{ matrix.os }}
     strategy:
       fail-fast: false
