@@ -23,6 +23,11 @@ def run(job: str, *arguments: str) -> None:
             from llama_cpp._native.windows import die_quietly_on_faults
 
             die_quietly_on_faults()
+        if job == "quantizer":
+            # llama.cpp opens its output by an ANSI name. A draft's own name is ASCII, but the path to it may not be.
+            parent, draft = os.path.split(arguments[0])
+            os.chdir(parent)
+            arguments = (draft, *arguments[1:])
 
     if job == "worker":
         from llama_cpp._worker.main import serve
