@@ -1,8 +1,9 @@
 """Finding and ending workers, on each system."""
 
+import ctypes
 import os
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -13,8 +14,8 @@ from tests.support.server import until
 posix_only = pytest.mark.skipif(psutil.WINDOWS, reason="is about forks, signals, limits or maps that Windows lacks")
 windows_only = pytest.mark.skipif(not psutil.WINDOWS, reason="is about Windows")
 # On Windows `os.kill` ends a process with this number as its status.
-KILL = 1 if psutil.WINDOWS else signal.SIGKILL
-KILLED = "exited with status 1" if psutil.WINDOWS else "SIGKILL"
+KILL = signal.SIGTERM if psutil.WINDOWS else signal.SIGKILL
+KILLED = "exited with status 15" if psutil.WINDOWS else "SIGKILL"
 ABORTED = r"abort\(\)" if psutil.WINDOWS else "SIGABRT"
 
 
@@ -32,11 +33,10 @@ def has_ended(process):
 
 def workers(parent=None):
     """Their interpreters, without the launchers of a venv on Windows."""
-    found = [
-        child
-        for child in psutil.Process(parent).children(recursive=True)
-        if child.name().startswith("python") and any(word.endswith("_child.py") for word in child.cmdline())
-    ]
+    found = []
+    for child in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [child] * any(word.endswith("_child.py") for word in child.cmdline())
     return [child for child in found if child.pid not in {other.ppid() for other in found}]
 
 
@@ -48,4 +48,11 @@ def in_the_worker(llm, function):
 
 
 def n_open_files():
-    return psutil.Process().num_handles() if psutil.WINDOWS else psutil.Process().num_fds()
+    if not psutil.WINDOWS:
+        return psutil.Process().num_fds()
+    # Asked one by one, since Wine's count is always 0. Each lock of Python's has a semaphore, which is no file.
+    count, info = 0, (ctypes.c_void_p * 128)()
+    for handle in range(4, 2**12, 4):
+        if ctypes.windll.ntdll.NtQueryObject(ctypes.c_void_p(handle), 2, info, ctypes.sizeof(info), None) == 0:
+            count += ctypes.wstring_at(info[1]) in ("File", "Process", "Job", "Event")
+    return count
