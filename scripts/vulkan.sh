@@ -23,4 +23,6 @@ use_lavapipe() {
     conda_packages "$driver" mesa-lavapipe=26.2.3
     export VK_DRIVER_FILES=$driver/share/vulkan/icd.d/lvp_icd.$(uname -m).json GGML_VK_VISIBLE_DEVICES=0
     export MESA_SHADER_CACHE_DIR=$root/build/lavapipe-cache
+    # With its emulated matrix cores, ggml computes wrong logits.
+    export GGML_VK_DISABLE_COOPMAT=1 GGML_VK_DISABLE_COOPMAT2=1
 }

@@ -68,9 +68,9 @@ class Contender:
 
 
 class Library(Contender):
-    def __init__(self, name, python, setup, env=None):
+    def __init__(self, name, python, setup, env=None, flags=("-I",)):
         self.name = name
-        command = [python, "-I", Path(__file__).with_name("library_worker.py"), json.dumps(setup)]
+        command = [python, *flags, Path(__file__).with_name("library_worker.py"), json.dumps(setup)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self.process = subprocess.Popen(command, text=True, env=os.environ | (env or {}), **pipes)
 
@@ -92,7 +92,8 @@ class Server(Contender):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self.process = subprocess.Popen([*command, *address], env=os.environ | (env or {}), **quiet)
         self.first_token_seconds = []
-        for _ in range(600):
+        deadline = time.monotonic() + 300
+        while self.process.poll() is None and time.monotonic() < deadline:
             try:
                 self.request("GET", "/v1/models").read()
                 self.request(
@@ -143,7 +144,7 @@ WARM_UP = {"prompt": "Hello", "input": "Hello", "max_tokens": 1}
 
 def llama_server(name, program, setup, env=None):
     command = [program, "-m", setup["model"], "-t", str(len(os.sched_getaffinity(0)))]
-    for key, flag in [("n_ctx", "-c"), ("n_parallel", "-np"), ("mmproj", "--mmproj")]:
+    for key, flag in [("n_ctx", "-c"), ("n_parallel", "-np"), ("mmproj", "--mmproj"), ("n_gpu_layers", "-ngl")]:
         command += [flag, str(setup[key])] if key in setup else []
     return Server(name, command + ["--embeddings"] * setup.get("embedding", False), env)
 

@@ -12,6 +12,7 @@ is_ours = hasattr(Llama, "create_completions")
 llm = Llama(
     setup["model"],
     n_ctx=setup.get("n_ctx", 512),
+    n_gpu_layers=setup.get("n_gpu_layers", 0),
     embedding=setup.get("embedding", False),
     n_parallel=setup.get("n_parallel", 1),
     # The reference needs every row of logits for both.

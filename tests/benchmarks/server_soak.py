@@ -17,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
-import psutil
 from PIL import Image
 
 from tests.support import models
@@ -137,7 +136,7 @@ def soak(requests, clients, questions):
     model, mmproj = models.tiny_vision()
     settings = {"model": model, "mmproj_path": mmproj, "max_body_bytes": MOST_BODY_BYTES, **QUIET}
     with serving(key="soak", **settings) as server, ThreadPoolExecutor(clients) as pool:
-        known, process = known_answers(server, questions), psutil.Process(server.process.pid)
+        known, process = known_answers(server, questions), server.interpreter
         handles, kinds, problems, resident = server.metric("live_handles"), Counter(), [], []
         started = time.perf_counter()
         for index in range(ROUNDS):
