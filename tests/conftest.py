@@ -1,7 +1,9 @@
 """Every test runs with the cycle collector off and must leave no native object alive."""
 
+import ctypes
 import gc
 import signal
+import sys
 from collections import Counter
 from contextlib import nullcontext
 
@@ -14,6 +16,8 @@ pytest.register_assert_rewrite("tests.support")
 
 # A shell starts background jobs with Ctrl-C ignored, and the tests' child processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform == "win32":
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
 
 FAILED = pytest.StashKey[bool]()
 

@@ -1,5 +1,7 @@
 import contextlib
+import ctypes
 import dis
+import functools
 import logging
 import os
 import random
@@ -30,28 +32,42 @@ from tests.safety.support import (
 )
 from tests.support import models
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads another thread's CPU clock")
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="reads another thread's CPU clock")
+needs_alarms = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGALRM")
+
+
+def press_ctrl_c():
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.GenerateConsoleCtrlEvent(0, 0)  # a child of the tests has its own console
+    else:
+        os.kill(os.getpid(), signal.SIGINT)
+
+
+def clock_of_this_thread():
+    if sys.platform == "win32":
+        return time.process_time  # nearly the same, while the others sleep
+    return functools.partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
 
 
 def press_ctrl_c_during(function_name, *, skip=0):
     """Send SIGINT once a call of the shim's function is under way. Returns the CPU time of each call, as they end."""
-    call, clock, spent = bridge.Function.__call__, time.pthread_getcpuclockid(threading.get_ident()), []
+    call, clock, spent = bridge.Function.__call__, clock_of_this_thread(), []
 
     def press(start):
-        while time.clock_gettime(clock) < start + 0.01:
+        while clock() < start + 0.01:
             time.sleep(0.001)
-        os.kill(os.getpid(), signal.SIGINT)
+        press_ctrl_c()
 
     def watched(function, *arguments):
         if function.name != function_name:
             return call(function, *arguments)
-        start = time.thread_time()
+        start = clock()
         if len(spent) == skip:
             threading.Thread(target=press, args=[start]).start()
         try:
             return call(function, *arguments)
         finally:
-            spent.append(time.thread_time() - start)
+            spent.append(clock() - start)
 
     bridge.Function.__call__ = watched
     return spent
@@ -104,6 +120,21 @@ def test_ctrl_c_stops_a_load_at_the_next_tensor():
         with pytest.raises(KeyboardInterrupt) as held:
             load(progress_callback=press, use_mmap=use_mmap)
         same((reached, alive()), ([0], {}), held)
+
+
+@in_child
+def test_ctrl_c_again_in_the_same_native_call_does_not_end_the_process():
+    def press_thrice(_fraction):
+        for _ in range(3):
+            signal.raise_signal(signal.SIGINT)
+            pressed.append(True)
+
+    pressed = []
+    with pytest.raises(KeyboardInterrupt):
+        load(progress_callback=press_thrice)
+    same(len(pressed), 3)
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
 
 
 @in_child
@@ -233,6 +264,7 @@ def test_a_request_interrupted_anywhere_leaves_the_model_usable(kind, n_parallel
             same(alive(), before, place)
 
 
+@needs_alarms
 @in_child
 def test_a_timeout_on_the_main_thread_reaches_its_call_and_no_other():
     class Timeout(Exception):
@@ -269,6 +301,7 @@ def test_a_timeout_on_the_main_thread_reaches_its_call_and_no_other():
         same(([wait() for wait in waits], n_lost), ([{usual}] * 3, len(dropped)))
 
 
+@needs_alarms
 @in_child
 def test_a_timeout_is_not_lost_in_the_log_of_a_native_call():
     class Timeout(Exception):

@@ -5,6 +5,8 @@
 
 #ifdef _WIN32
 #include <windows.h>
+
+#include <mutex>
 #else
 #include <pthread.h>
 #endif
@@ -17,31 +19,60 @@ thread_local int depth;
 std::atomic<uint64_t> main_thread;
 std::atomic<bool> signal_seen;
 
-void note_signal(int) {
-    signal_seen = true;
+#ifdef _WIN32
+// Each C runtime has signal handlers of its own. Python's are in the UCRT, while MinGW may link us to msvcrt.
+template <class Function> Function * of_pythons_runtime(const char * name, Function * ours) {
+    const HMODULE runtime = GetModuleHandleW(L"ucrtbase.dll");
+    return runtime ? reinterpret_cast<Function *>(reinterpret_cast<void *>(GetProcAddress(runtime, name))) : ours;
 }
 
-#ifdef _WIN32
+const auto set_handler = of_pythons_runtime("signal", std::signal);
+const auto raise_signal = of_pythons_runtime("raise", std::raise);
+
+// Ctrl-C arrives on a thread of its own, which may reach our handler only after the signal has been returned.
+std::mutex handler_lock;
+bool is_taken;
 void (*python_handler)(int);
+
+void note_signal(int) {
+    std::unique_lock lock(handler_lock);
+    // The runtime has just reset the handler, so that the next Ctrl-C would end the process.
+    set_handler(SIGINT, is_taken ? note_signal : python_handler);
+    if (is_taken) {
+        signal_seen = true;
+    } else {
+        lock.unlock();
+        raise_signal(SIGINT);
+    }
+}
 
 uint64_t this_thread() {
     return GetCurrentThreadId();
 }
 
 bool take_signal() {
-    python_handler = std::signal(SIGINT, note_signal);
-    if (python_handler == SIG_DFL || python_handler == SIG_IGN) {
-        std::signal(SIGINT, python_handler);
+    const std::lock_guard lock(handler_lock);
+    const auto previous = set_handler(SIGINT, note_signal);
+    if (previous == SIG_DFL || previous == SIG_IGN) {
+        set_handler(SIGINT, previous);
         return false;
     }
-    return true;
+    python_handler = previous;
+    return is_taken = true;
 }
 
 void return_signal() {
-    std::signal(SIGINT, python_handler);
+    const std::lock_guard lock(handler_lock);
+    is_taken = false;
+    set_handler(SIGINT, python_handler);
 }
 #else
+const auto raise_signal = std::raise;
 struct sigaction python_handler;
+
+void note_signal(int) {
+    signal_seen = true;
+}
 
 uint64_t this_thread() {
     return uint64_t(pthread_self());
@@ -85,7 +116,7 @@ shim::SignalHold::~SignalHold() {
         holds_signal = false;
         return_signal();
         if (signal_seen.exchange(false)) {
-            std::raise(SIGINT);
+            raise_signal(SIGINT);
         }
     }
 }
