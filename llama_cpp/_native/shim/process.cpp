@@ -14,6 +14,11 @@
 #ifdef __APPLE__
 #include <malloc/malloc.h>
 #endif
+#ifdef _WIN32
+#include <windows.h>
+
+#include <vector>
+#endif
 
 #ifdef __GLIBC__
 // glibc gives threads arenas of their own, and malloc_trim leaves the free end of each of those in memory: up to
@@ -68,6 +73,32 @@ SHIM_API int64_t shim_return_free_memory([[maybe_unused]] int32_t n_threads) {
     return 0;
 }
 
+#ifdef _WIN32
+// The cores that this process may run on. llama.cpp's count ignores the affinity mask, and is a guess under MinGW.
+SHIM_API int64_t shim_physical_cores() {
+    return shim::guarded([]() -> int64_t {
+        DWORD size = 0;
+        GetLogicalProcessorInformationEx(RelationProcessorCore, nullptr, &size);
+        std::vector<char> records(size);
+        const auto at = [&](DWORD offset) {
+            return reinterpret_cast<SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX *>(records.data() + offset);
+        };
+        if (!GetLogicalProcessorInformationEx(RelationProcessorCore, at(0), &size)) {
+            return common_cpu_get_num_physical_cores();
+        }
+        // A mask describes one group of at most 64 CPUs.
+        DWORD_PTR allowed = 0, present = 0;
+        const bool is_masked =
+            GetActiveProcessorGroupCount() == 1 && GetProcessAffinityMask(GetCurrentProcess(), &allowed, &present);
+        int64_t count = 0;
+        for (DWORD offset = 0; offset < size; offset += at(offset)->Size) {
+            count += !is_masked || (at(offset)->Processor.GroupMask[0].Mask & allowed);
+        }
+        return count;
+    });
+}
+#else
 SHIM_API int64_t shim_physical_cores() {
     return shim::guarded([] { return common_cpu_get_num_physical_cores(); });
 }
+#endif

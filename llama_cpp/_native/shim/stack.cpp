@@ -19,30 +19,62 @@ size_t shim::longest_stretch(std::string_view text) {
     return std::max(longest, text.size() - start);
 }
 
-#if defined(__GLIBCXX__) && defined(__linux__)
+#if defined(__GLIBCXX__) && (defined(__linux__) || defined(_WIN32))
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <pthread.h>
 #include <sys/mman.h>
+#endif
 
 namespace {
 
 constexpr size_t fits_any_stack = 256;
 // Address space, of which only the pages in use take memory. Unoptimised builds need this much.
 constexpr size_t stack_per_byte = 4096, stack_base = 1 << 20;
+constexpr char no_memory[] = "There is no memory to tokenize so long a text at once. Split it.";
 
 struct Work {
     const std::function<void()> & body;
     std::exception_ptr error;
 };
 
-void * run(void * data) {
+// Its result is what the system wants of a thread.
+template <class Result> Result run(void * data) {
     Work & work = *static_cast<Work *>(data);
     try {
         work.body();
     } catch (...) {
         work.error = std::current_exception();
     }
-    return nullptr;
+    return {};
 }
+
+#ifdef _WIN32
+void run_on_stack_of(size_t size, Work & work) {
+    const HANDLE thread = CreateThread(nullptr, size, run<DWORD>, &work, STACK_SIZE_PARAM_IS_A_RESERVATION, nullptr);
+    shim::require(thread, shim::out_of_memory, no_memory);
+    WaitForSingleObject(thread, INFINITE);
+    CloseHandle(thread);
+}
+#else
+void run_on_stack_of(size_t size, Work & work) {
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK;
+    void * stack = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    shim::require(stack != MAP_FAILED, shim::out_of_memory, no_memory);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstack(&attributes, stack, size);
+    pthread_t thread;
+    const bool started = pthread_create(&thread, &attributes, run<void *>, &work) == 0;
+    if (started) {
+        pthread_join(thread, nullptr);
+    }
+    pthread_attr_destroy(&attributes);
+    munmap(stack, size);
+    shim::require(started, shim::out_of_memory, "The system refuses a thread to tokenize the text on.");
+}
+#endif
 
 }  // namespace
 
@@ -50,22 +82,8 @@ void shim::with_stack_for(size_t stretch, const std::function<void()> & tokenize
     if (stretch <= fits_any_stack) {
         return tokenize();
     }
-    const size_t size = stack_base + stretch * stack_per_byte;
-    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK;
-    void * stack = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-    require(stack != MAP_FAILED, out_of_memory, "There is no memory to tokenize so long a text at once. Split it.");
     Work work{tokenize, nullptr};
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstack(&attributes, stack, size);
-    pthread_t thread;
-    const bool started = pthread_create(&thread, &attributes, run, &work) == 0;
-    if (started) {
-        pthread_join(thread, nullptr);
-    }
-    pthread_attr_destroy(&attributes);
-    munmap(stack, size);
-    require(started, out_of_memory, "The system refuses a thread to tokenize the text on.");
+    run_on_stack_of(stack_base + stretch * stack_per_byte, work);
     if (work.error) {
         std::rethrow_exception(work.error);
     }

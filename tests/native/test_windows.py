@@ -1,0 +1,26 @@
+"""What the native layer does in a way of its own on Windows."""
+
+import sys
+
+import pytest
+
+from tests.support import models
+from tests.support.process import run_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+
+
+def test_default_threads_follow_the_affinity_mask():
+    code = """
+        import sys, psutil, llama_cpp
+
+        def default_threads():
+            with llama_cpp.Llama(sys.argv[1], verbose=False) as llm:
+                return llm.n_threads
+
+        if len(psutil.Process().cpu_affinity()) == psutil.cpu_count():
+            assert default_threads() == psutil.cpu_count(logical=False)
+        psutil.Process().cpu_affinity(psutil.Process().cpu_affinity()[:1])
+        print(default_threads())
+    """
+    assert run_python(code, models.tiny()).stdout.split() == ["1"]
