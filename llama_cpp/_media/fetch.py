@@ -1,8 +1,10 @@
 """Downloads a URL under one deadline, redirects included, and under the access policy."""
 
+import ctypes
 import http.client
 import socket
 import string
+import sys
 import threading
 import urllib.error
 import urllib.request
@@ -15,6 +17,7 @@ from urllib.parse import quote, urlsplit
 from .._call import Call, MediaAccess
 from .._errors import MediaError
 from .._limits import limits
+from .._pool import map_in_order
 from .access import allows
 from .bounds import check_file_size, deadline, read_bounded
 from .fetch_error import MediaFetchError
@@ -60,6 +63,9 @@ class _Dialer:
             for connection in self._sockets:
                 with suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
+                if sys.platform == "win32":
+                    # There a shutdown fails later reads, but does not wake one that is waiting.
+                    ctypes.WinDLL("kernel32").CancelIoEx(ctypes.c_void_p(connection.fileno()), None)
 
     def close(self) -> None:
         with self._lock:
@@ -131,6 +137,9 @@ def _download(opener: urllib.request.OpenerDirector, url: str) -> bytes:
 
 
 def fetch(url: str, call: Call) -> bytes:
+    if sys.platform == "win32" and threading.current_thread() is threading.main_thread():
+        # There Ctrl-C does not end a read, so another thread does the reading.
+        return map_in_order(fetch, [url], call, n_threads=2)[0]
     with (
         closing(_Dialer(call.access)) as dialer,
         _opener(dialer) as opener,

@@ -231,7 +231,7 @@ def print_what_stays():
         print((psutil.Process().memory_info().rss - before) / 2**20)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other allocators keep more")
+@pytest.mark.skipif(psutil.MACOS, reason="its allocator keeps more")
 def test_broken_pictures_leave_nothing_behind():
     models.tiny_vision()
     assert float(run_function(print_what_stays, timeout=200)) < 10  # one picture a turn would be 20

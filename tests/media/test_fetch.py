@@ -11,6 +11,8 @@ import pytest
 
 from llama_cpp import CancelledError, MediaFetchError, MediaLimitError
 from llama_cpp._call import Call
+from tests.support.ctrl_c import ENDED_BY_CTRL_C, INTERRUPTIBLE, press_ctrl_c
+from tests.support.process import ROOT, end, python_command
 
 from .loopback import serving
 from .samples import read
@@ -80,6 +82,18 @@ def test_cancelling_ends_a_stalled_download(server):
     assert not call.on_cancel
 
 
+@pytest.mark.timeout(120)
+def test_ctrl_c_ends_a_stalled_download(server):
+    code = "import sys, llama_cpp, tests.media.samples as s; llama_cpp.limits.fetch_seconds = 999; s.read(sys.argv[1])"
+    with subprocess.Popen(python_command(code, f"{server.url}/silent"), cwd=ROOT, **INTERRUPTIBLE) as child:
+        try:
+            assert server.reached.wait(60)
+            press_ctrl_c(child)
+            assert child.wait(30) == ENDED_BY_CTRL_C
+        finally:
+            end(child)
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 @pytest.mark.usefixtures("server")
 def test_https_checks_the_certificate(tmp_path, monkeypatch):
@@ -103,6 +117,10 @@ def test_the_proxy_of_the_environment_is_used(server, monkeypatch):
 
 
 def test_a_download_leaves_no_socket_thread_or_cycle(server):
+    def timers():
+        return {thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)}
+
+    before = timers()  # on Windows, pytest's own
     read(f"{server.url}/file/a")
     gc.collect()
     read(f"{server.url}/redirect//file/a")
@@ -110,4 +128,4 @@ def test_a_download_leaves_no_socket_thread_or_cycle(server):
     with pytest.raises(MediaFetchError):
         read(f"{server.url}/missing")
     assert not [c for c in psutil.Process().net_connections() if c.raddr and c.raddr.port == server.server_port]
-    assert not [thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)]
+    assert timers() == before

@@ -56,11 +56,15 @@ def test_buffers():
     assert [read(kind(b"ab")) for kind in (bytes, bytearray, memoryview)] == [b"ab"] * 3
 
 
+# In the system's own words. Wine's differ from those of Windows.
+NOT_THERE = "No such file|cannot find the|not found"
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("no such.png", "No such file"),
-        ("", "No such file"),
+        ("no such.png", NOT_THERE),
+        ("", NOT_THERE),
         ("a\0b", "malformed"),
         ("x" * 100_000, "cannot be read"),
         ("file://[/a", "malformed"),
