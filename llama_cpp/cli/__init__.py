@@ -1,8 +1,10 @@
 """The `llama-cpp` command."""
 
 import argparse
+import errno
 import io
 import os
+import stat
 import sys
 import warnings
 from collections.abc import Sequence
@@ -36,6 +38,23 @@ def _serve(argv: list[str]) -> int:
     return 0
 
 
+def _set_up_streams() -> None:
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        # For a file or a pipe Python takes the code page, which lacks most characters. PowerShell may send a BOM.
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+                stream.reconfigure(encoding="utf-8-sig" if stream is sys.stdin else "utf-8", errors=stream.errors)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+
+
+def _is_broken_pipe(error: Exception) -> bool:
+    if sys.platform == "win32" and isinstance(error, OSError) and (error.errno, error.filename) == (errno.EINVAL, None):
+        # All that the C runtime says of a write to a pipe that nobody reads.
+        return error.winerror is None and stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+    return isinstance(error, BrokenPipeError)
+
+
 # Not subparsers: before Python 3.12 those cannot take an optional PROMPT after an option.
 _COMMANDS = {"chat": _chat.run, "caption": _caption.run, "serve": _serve, "info": _info.run}
 
@@ -47,8 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=", ".join(_COMMANDS))
     command = _COMMANDS[parser.parse_args(words[:1]).command]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    _set_up_streams()
     if "--verbose" not in words and not sys.warnoptions:
         warnings.filterwarnings("ignore", module=r"PIL\.")  # They name no picture, and the pixels are used anyway.
     try:
@@ -59,11 +77,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python then ends by the signal. After an exit status, a shell would go on with its loop.
         sys.excepthook = lambda *_: None
         raise
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python's last flush must not complain again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except Exception as error:
+        if _is_broken_pipe(error):
+            # The reader has left, as `head` does. Python's last flush must not complain again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         if "--verbose" in words:
             raise
         explains_itself = isinstance(error, (LlamaError, OSError, ImportError))

@@ -14,7 +14,8 @@ from ..llama import Llama
 from . import _model
 from ._terminal import Parser, PromptBar, inert, report
 
-_HINT = "/image FILE attaches a picture, /clear starts over, Ctrl-C stops a reply, Ctrl-D leaves."
+_END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+_HINT = f"/image FILE attaches a picture, /clear starts over, Ctrl-C stops a reply, {_END_OF_INPUT} leaves."
 
 
 def run(argv: list[str]) -> int:

@@ -6,6 +6,8 @@ import subprocess
 import sys
 
 from llama_cpp import Llama
+from tests.support.ctrl_c import INTERRUPTIBLE
+from tests.support.process import end
 
 COMMAND = [sys.executable, "-m", "llama_cpp"]
 QUICK = ["--n-threads", "1", "--n-ctx", "1024", "--temperature", "0", "--max-tokens", "12"]
@@ -26,14 +28,14 @@ def started(*words, **options):
     # A test run in the background ignores Ctrl-C, and a child would inherit that.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        child = subprocess.Popen([*COMMAND, *map(str, words)], **options)
+        child = subprocess.Popen([*COMMAND, *map(str, words)], **INTERRUPTIBLE, **options)
     finally:
         signal.signal(signal.SIGINT, inherited)
     with child:
         try:
             yield child
         finally:
-            child.kill()
+            end(child)
 
 
 def is_inert(text):

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ from llama_cpp.cli._caption import _framed
 from tests.cli.command import COMMAND, HOSTILE, QUICK, answer, is_inert, question, run, started
 from tests.media.samples import heic
 from tests.support import models
+from tests.support.ctrl_c import ENDED_BY_CTRL_C, press_ctrl_c
 
 NAMES = ["below/blue.webp", "green.JPG", "red.png"]
 
@@ -83,7 +83,6 @@ def test_a_file_of_something_else_is_left_alone(folder, tmp_path, content):
     assert output.read_text() == content
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_an_interrupted_run_writes_only_whole_captions_and_resumes(folder, tmp_path):
     copies = tmp_path / "copies"
     copies.mkdir()
@@ -94,8 +93,8 @@ def test_an_interrupted_run_writes_only_whole_captions_and_resumes(folder, tmp_p
     with started(*arguments) as child:
         while child.poll() is None and not (output.exists() and output.stat().st_size):
             time.sleep(0.005)
-        child.send_signal(signal.SIGINT)
-        assert child.wait() == -signal.SIGINT
+        press_ctrl_c(child)
+        assert child.wait() == ENDED_BY_CTRL_C
     assert 0 < len(captions(output.read_text())) < 60
     run(*arguments)
     found = captions(output.read_text())

@@ -14,20 +14,22 @@ import pytest
 
 from tests.cli.command import QUICK, answer, is_inert, question, run, started
 from tests.support import models
+from tests.support.ctrl_c import ENDED_BY_CTRL_C, press_ctrl_c
 from tests.support.hub import Hub
 
 # A tiny model never ends a reply by itself.
 ENDLESS = ["--n-threads", "1", "--n-ctx", "65536"]
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and pseudo-terminals")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 
 
 def test_a_prompt_after_pictures_is_answered(folder):
     model, mmproj = models.tiny_vision()
-    (folder / "red.png").rename(folder / "data:red.png")
-    pictures = ["--image", "data:red.png", "--image", "green.JPG"]
+    name = "rød 赤.png" if sys.platform == "win32" else "data:red.png"
+    (folder / "red.png").rename(folder / name)
+    pictures = ["--image", name, "--image", "green.JPG"]
     result = run("chat", model, "--mmproj", mmproj, *pictures, "--system", "Be brief.", "Which?", *QUICK, cwd=folder)
     system = {"role": "system", "content": "Be brief."}
-    expected = answer(model, mmproj, system, question("Which?", folder / "data:red.png", folder / "green.JPG"))
+    expected = answer(model, mmproj, system, question("Which?", folder / name, folder / "green.JPG"))
     assert (result.stdout, result.stderr) == (expected["content"] + "\n", "")
 
 
@@ -38,6 +40,13 @@ def test_piped_lines_are_one_conversation_and_a_dash_is_one_prompt():
     assert lines == [first["content"], second["content"]]
     whole = answer(models.tiny(), None, question("one\ntwo"))
     assert run("chat", models.tiny(), "-", *QUICK, input="one\ntwo").stdout == whole["content"] + "\n"
+
+
+def test_pipes_carry_utf_8():
+    """On Windows, Python would read and write them in the system's code page."""
+    expected = answer(models.tiny(), None, question("é 日本"))["content"]
+    assert run("chat", models.tiny(), "-", *QUICK, input="é 日本").stdout == expected + "\n"
+    assert "é 日本.gguf" in run("chat", "é 日本.gguf", "hi", status=1).stderr
 
 
 def test_a_reply_that_the_context_cut_short_says_so():
@@ -79,17 +88,16 @@ def test_control_characters_in_a_reply_are_spelled_out(tmp_path):
     assert printed.count("\\x1b") + printed.count("\\r") == 12
 
 
-@posix
 @pytest.mark.parametrize("ending", ["interrupt", "reader leaves"])
 def test_a_reply_streams_and_ends_quietly(ending):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with started("chat", models.tiny(), "hi", *ENDLESS, **pipes) as child:
         assert child.stdout.read(1)
         if ending == "interrupt":
-            child.send_signal(signal.SIGINT)
+            press_ctrl_c(child)
             child.stdout.read()
         child.stdout.close()
-        assert (child.stderr.read(), child.wait()) == (b"", -signal.SIGINT if ending == "interrupt" else 141)
+        assert (child.stderr.read(), child.wait()) == (b"", ENDED_BY_CTRL_C if ending == "interrupt" else 141)
 
 
 class Terminal:

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -20,6 +21,8 @@ from tests.support.ports import free_port, wait_for_port
 from tests.support.process import ROOT
 
 INSTALLED = shutil.which("llama-cpp", path=sysconfig.get_path("scripts"))
+# What `raise(SIGINT)` does to a process that has no handler.
+ENDED_BY_RAISE = 3 if sys.platform == "win32" else -signal.SIGINT
 
 
 def facts(*words):
@@ -119,7 +122,7 @@ def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         result = run("serve", "--model", models.tiny(), "--host", "127.0.0.1", "--port", port, status=1)
-    assert "address already in use" in result.stderr.lower()
+    assert f"[Errno {errno.EADDRINUSE}]" in result.stderr.replace("WinError", "Errno")
     assert "Traceback" not in result.stderr
     assert result.stderr.endswith(f"llama-cpp: The server did not start on 127.0.0.1, port {port}.\n")
 
@@ -150,19 +153,17 @@ def interrupted_at_import_of(module, command, folder):
     )
 
 
-@pytest.mark.skipif(os.name != "posix", reason="ends by a signal")
 @pytest.mark.parametrize("module", ["numpy", "datetime", "llama_cpp.cli._chat", "fastapi"])
 @pytest.mark.parametrize("command", [[INSTALLED], COMMAND, [sys.executable, "-Bmllama_cpp"]], ids=["script", "m", "Bm"])
 def test_ctrl_c_during_the_imports_is_silent(command, module, tmp_path):
     words = ["serve", "--host", "127.0.0.1", "--port", "0", "--verbose", "false", "--model", models.tiny()]
     result = interrupted_at_import_of(module, [*command, *words], tmp_path)
-    assert (result.returncode, result.stdout, result.stderr) == (-signal.SIGINT, "", "")
+    assert (result.returncode, result.stdout, result.stderr) == (ENDED_BY_RAISE, "", "")
 
 
-@pytest.mark.skipif(os.name != "posix", reason="ends by a signal")
 def test_so_is_it_for_the_server_s_module(tmp_path):
     result = interrupted_at_import_of("fastapi", [sys.executable, "-m", "llama_cpp.server"], tmp_path)
-    assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
+    assert (result.returncode, result.stderr) == (ENDED_BY_RAISE, "")
 
 
 @pytest.mark.parametrize("how", [["-c", "import llama_cpp.cli"], ["llama-cpp"], ["-m", "program"]])
