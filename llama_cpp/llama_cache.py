@@ -28,9 +28,11 @@ _DEFAULT_CAPACITY = 2 * 2**30
 _BYTES_PER_INT = 32
 _BYTES_PER_ENTRY = 1024  # the state object, its array objects and its place in the mapping
 _ABANDONED_SECONDS = 3600
+_SECONDS_FOR_A_READER = 2
 
 # Guards each cache's index. Not an attribute, so that caches pickle. No state is read or written under it.
 _ram_lock = fork_safe_lock()
+_last_stamp = 0
 
 
 def _as_key(tokens: Sequence[int]) -> _Key:
@@ -346,10 +348,19 @@ class LlamaDiskCache(BaseLlamaCache):
                 partial.touch(exist_ok=False)
             with partial.open("wb") as file:
                 file.writelines(parts)
-            with self._indexed() as index:
-                _touch(partial)
-                partial.replace(self._path(key))
-                index.add(key, sum(map(len, parts)))
+            deadline = time.monotonic() + _SECONDS_FOR_A_READER
+            while True:
+                try:
+                    with self._indexed() as index:
+                        _touch(partial)
+                        partial.replace(self._path(key))
+                        index.add(key, sum(map(len, parts)))
+                    return
+                except PermissionError:
+                    # Windows does not replace a file that another cache or a virus scanner has open.
+                    if sys.platform != "win32" or time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.02)
         finally:
             _remove(partial)
 
@@ -361,9 +372,11 @@ def _modified(path: Path) -> int:
 
 
 def _touch(path: Path) -> None:
-    # The kernel's own stamps are too coarse to order two uses in a row.
+    global _last_stamp
+    # The kernel's own stamps, and the clock of Windows, are too coarse to order two uses in a row. NTFS keeps 100 ns.
+    _last_stamp = max(time.time_ns(), _last_stamp + 100)
     with contextlib.suppress(OSError):
-        os.utime(path, ns=(time.time_ns(),) * 2)
+        os.utime(path, ns=(_last_stamp,) * 2)
 
 
 def _remove(path: Path) -> None:

@@ -2,6 +2,8 @@ import os
 import pickle
 import random
 import sys
+import threading
+import time
 import tracemalloc
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -161,6 +163,27 @@ def test_caches_on_one_folder_see_each_others_entries_and_uses(tmp_path):
         assert reader[[token]].seed == token
         assert reader.cache_size <= 420_000
     assert [token for token in range(60) if [token] not in first] == list(range(1, 21))
+
+
+def test_uses_keep_their_order_where_the_clock_is_coarse(tmp_path, monkeypatch):
+    """That of Windows ticks every 16 ms."""
+    now = time.time_ns()
+    monkeypatch.setattr(time, "time_ns", lambda: now)
+    for token in range(12):
+        LlamaDiskCache(tmp_path, 65_000)[[token]] = state(token)
+    assert [token for token in range(12) if [token] in LlamaDiskCache(tmp_path)] == list(range(6, 12))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_entry_is_replaced_while_another_program_reads_it(tmp_path):
+    cache = LlamaDiskCache(tmp_path)
+    cache[[1]] = state(1)
+    (path,) = tmp_path.iterdir()
+    reader = threading.Timer(0.2, path.open("rb").close)
+    reader.start()
+    cache[[1]] = state(2)
+    reader.join()
+    assert cache[[1]].seed == 2
 
 
 def test_any_damage_to_an_entry_is_a_miss(tmp_path):

@@ -5,6 +5,7 @@ import pickle
 import random
 import shutil
 import sqlite3
+import sys
 import warnings
 from contextlib import closing
 
@@ -181,8 +182,15 @@ def test_a_file_name_that_is_not_utf8_costs_only_its_entry(old, cache):
         assert cache.migrate_from(old) == 2
 
 
-@pytest.mark.skipif(not os.path.isfile("/proc/self/mem"), reason="needs a file that not even root can read")
-def test_a_database_that_cannot_be_read_is_an_error(tmp_path, cache):
-    (tmp_path / "cache.db").symlink_to("/proc/self/mem")
+@pytest.mark.skipif(sys.platform == "darwin", reason="needs a file that not even root can read")
+def test_a_database_that_cannot_be_read_is_an_error(tmp_path, cache, request):
+    if sys.platform == "win32":
+        import _winapi
+
+        create_always = 2
+        unshared = _winapi.CreateFile(str(tmp_path / "cache.db"), _winapi.GENERIC_WRITE, 0, 0, create_always, 0, 0)
+        request.addfinalizer(lambda: _winapi.CloseHandle(unshared))
+    else:
+        (tmp_path / "cache.db").symlink_to("/proc/self/mem")
     with pytest.raises(StateError, match="cannot be read"):
         cache.migrate_from(tmp_path)
