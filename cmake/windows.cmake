@@ -14,6 +14,10 @@ foreach(backend IN LISTS cpu_backends)
     target_compile_options(${backend} PRIVATE ${unaligned_moves})
 endforeach()
 
+if(TARGET ggml-vulkan)
+    target_compile_options(ggml-vulkan PRIVATE -Wa,-mbig-obj)  # It has more sections than a plain object file holds.
+endif()
+
 # Older headers describe power throttling only for a process. A thread's struct and constants are the same.
 include(CheckSymbolExists)
 check_symbol_exists(THREAD_POWER_THROTTLING_CURRENT_VERSION windows.h LLAMA_CPP_HAS_THREAD_THROTTLING)

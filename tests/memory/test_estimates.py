@@ -101,7 +101,7 @@ def test_a_bad_file_or_option_raises_as_in_a_load(tmp_path):
     assert live_handles() == before
 
 
-@pytest.mark.skipif(sys.platform != "linux" or has_nvidia_gpu(), reason="reads Linux's resident memory")
+@pytest.mark.skipif(sys.platform == "darwin" or has_nvidia_gpu(), reason="the weights must be in resident memory")
 def test_the_process_grows_by_the_estimate():
     estimate, live, grown = figures(model_path=models.smollm(), n_batch=256)
     assert estimate == pytest.approx(grown, rel=0.1)

@@ -33,7 +33,10 @@ def fail_repeatedly(fault, requests):
         with lock:
             made.append(1)
             if len(made) == interrupt_at:
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                if sys.platform == "win32":
+                    signal.raise_signal(signal.SIGINT)  # there Ctrl-C always comes on another thread
+                else:
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return bitmap
 
     Bitmap.from_rgb = counted
@@ -64,8 +67,6 @@ def fail_repeatedly(fault, requests):
 
 @pytest.mark.parametrize("fault", ["one bad", "two bad", "interrupt"])
 def test_a_hundred_failed_requests_leave_memory_flat(fault):
-    if fault == "interrupt" and sys.platform == "win32":
-        pytest.skip("needs pthread_kill")
     models.tiny_vision()
     code = f"import gc; gc.disable(); from {__name__} import fail_repeatedly; fail_repeatedly({fault!r}, 100)"
     resident = json.loads(run_python(code, timeout=300).stdout)

@@ -1,7 +1,6 @@
 """Many pictures in one call cost their scaled copies, and the decode threads keep nothing."""
 
 import io
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from tests.support import models
 from tests.support.process import run_function
 
 MIB = 2**20
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and is about glibc's arenas")
+not_on_macos = pytest.mark.skipif(psutil.MACOS, reason="its allocator keeps freed memory")
 
 
 def photo(seed, size):
@@ -28,21 +27,24 @@ def photo(seed, size):
 
 
 def peak():
+    if psutil.WINDOWS:
+        return psutil.Process().memory_info().peak_wset
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def print_growth_of_peak(n_ctx):
     first = photo(0, (4000, 3000))
     with load(n_ctx=int(n_ctx), n_threads_batch=2) as llm:
-        Path("/proc/self/clear_refs").write_text("5")
-        before = peak()
+        if psutil.LINUX:
+            Path("/proc/self/clear_refs").write_text("5")
+        before = psutil.Process().memory_info().rss
         with suppress(ContextLengthError):
             chat(llm, user(*[part(first)] * 30, "What are these?"), max_tokens=1)
             print("answered", end=" ")
         print((peak() - before) // MIB)
 
 
-@on_linux
+@not_on_macos
 @pytest.mark.parametrize(("n_ctx", "outcome"), [(4096, ["answered"]), (256, [])])
 def test_thirty_photos_are_not_held_at_full_size(n_ctx, outcome):
     models.tiny_vision()
@@ -77,7 +79,7 @@ def print_what_stays():
     print((psutil.Process().memory_info().rss - before) / MIB)
 
 
-@on_linux
+@not_on_macos
 def test_the_decode_threads_leave_nothing_behind():
     models.tiny_vision()
     assert float(run_function(print_what_stays, timeout=200)) < 10

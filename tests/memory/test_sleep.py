@@ -319,7 +319,7 @@ def print_resident_bytes(path):
         print(awake, process.memory_info().rss - before)
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="Other allocators keep freed memory")
+@pytest.mark.skipif(psutil.MACOS, reason="Its allocator keeps freed memory")
 def test_the_memory_goes_back_to_the_system():
     awake, asleep = map(int, run_function(print_resident_bytes, models.smollm()).split())
     assert awake > 150e6

@@ -100,7 +100,8 @@ def test_infill_streams_stops_and_refuses(server):
         whole = answered(http.post("/infill", json=body))
         assert whole["timings"].items() >= {"cache_n": 6, "prompt_n": 0, "predicted_n": 16}.items()
         assert whole["timings"]["predicted_per_second"] > 0
-        assert f'generated_tokens_total{{model="{models.tiny()}"}} 16.0' in http.get("/metrics").text
+        label = json.dumps(models.tiny(), ensure_ascii=False)
+        assert f"generated_tokens_total{{model={label}}} 16.0" in http.get("/metrics").text
 
         stop = whole["content"][8:12]
         frames = http.post("/infill", json=body | {"stream": True, "stop": [stop]}).text.split("\n\n")[:-1]

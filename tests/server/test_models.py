@@ -106,7 +106,7 @@ def test_a_swap_waits_for_running_requests_and_is_not_overtaken(many):
 
 def test_a_swap_frees_the_model_and_its_projector(many):
     def mapped():
-        return {region.path for region in psutil.Process(many.process.pid).memory_maps() if ".gguf" in region.path}
+        return {region.path for region in many.interpreter.memory_maps() if ".gguf" in region.path}
 
     many.post(TEXT, model="other")
     alone = many.metric("live_handles")
@@ -114,7 +114,7 @@ def test_a_swap_frees_the_model_and_its_projector(many):
     assert many.metric("live_handles", kind="projector") == many.metric("live_handles", kind="model") == 1
     assert many.post(TEXT, model="other").status_code == 200
     assert many.metric("live_handles") == alone
-    if psutil.LINUX:
+    if not psutil.MACOS:
         assert mapped() == {os.path.realpath(models.tiny_moe())}
 
 

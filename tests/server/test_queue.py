@@ -1,8 +1,6 @@
 """Taking turns, hanging up and shutting down."""
 
 import asyncio
-import os
-import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -137,24 +135,22 @@ def test_interrupt_requests_ends_the_running_stream():
         assert ": ping" not in cut.result().text
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 def test_sigterm_drains_and_then_closes():
     with serving(model=models.tiny(), n_parallel=1, drain_timeout=600, **QUIET) as server:
         with server.send(TEXT, **ENDLESS):
             server.wait_for(running=1)
             queued = server.send(TEXT, stream=True, max_tokens=5)
             server.wait_for(running=1, queued=1)
-            server.process.terminate()
+            status = server.ask_to_stop()
             until(lambda: "Waiting for connections to close" in server.log)
             with pytest.raises(ConnectionRefusedError):
                 server.send(TEXT)
         assert b"data: [DONE]" in read_to_end(queued)
-        assert server.process.wait(60) == -signal.SIGTERM
+        assert server.process.wait(60) == status
         assert "Application shutdown complete" in server.log
         assert "Traceback" not in server.log
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 def test_the_drain_has_an_end():
     with serving(model=models.tiny(), n_parallel=2, drain_timeout=0, **QUIET) as server, ThreadPoolExecutor() as pool:
         stream, plain = (pool.submit(server.post, TEXT, stream=stream, **ENDLESS) for stream in (True, False))
@@ -162,10 +158,10 @@ def test_the_drain_has_an_end():
         server.wait_for(running=2)
         queued = pool.submit(server.post, TEXT)
         server.wait_for(running=2, queued=1)
-        server.process.terminate()
+        status = server.ask_to_stop()
         assert [error_of(request.result(), 503)["code"] for request in (plain, queued)] == ["shutting_down"] * 2
         assert stream.result().text.endswith(f"data: {plain.result().text}\n\n")
-        assert server.process.wait(60) == -signal.SIGTERM
+        assert server.process.wait(60) == status
         assert "Application shutdown complete" in server.log
         assert "Traceback" not in server.log
 

@@ -92,8 +92,8 @@ def test_a_chat_model_and_an_embedder_alternate_with_one_load_each_and_give_thei
     for name in ("smollm", "minilm"):
         assert answered(two.post(UNLOAD, model=name)) == {"success": True}
     assert two.metric("live_handles") == two.metric("model_loaded") == 0
-    if psutil.LINUX:
-        assert not any(".gguf" in region.path for region in psutil.Process(two.process.pid).memory_maps())
+    if not psutil.MACOS:
+        assert not any(".gguf" in region.path for region in two.interpreter.memory_maps())
 
 
 def test_the_metrics_show_nothing_of_a_freed_model_that_had_served_a_chat(two):

@@ -27,8 +27,8 @@ def python():
             pin_file.write_text(requirement)
             # Without --no-cache-dir, pip would hand this wheel without libraries to later installs.
             options = ["--no-deps", "--no-cache-dir", "--no-binary", pin["package"], "-r", str(pin_file)]
-            # Not -C: some versions of pip withhold it from a requirements file, and then compile for minutes.
-            pip_install(interpreter, *options, env={"CMAKE_ARGS": "-DLLAMA_BUILD=OFF"})
+            # Only its Python files. Not -C, which some versions of pip withhold from a requirements file.
+            pip_install(interpreter, *options, env={"SKBUILD_WHEEL_CMAKE": "false"})
         set_up_at_start(interpreter, libraries)
 
     return cached_venv("reference", (requirement, dependencies, libraries), fill)

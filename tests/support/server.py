@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -12,10 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from llama_cpp.server.settings import Settings
-from tests.support.process import ROOT
+from tests.support.ctrl_c import INTERRUPTIBLE, press_ctrl_c
+from tests.support.process import ROOT, end
 
 VARIABLES = {name.upper() for name in Settings.model_fields} | {"CONFIG_FILE"}
 QUIET = {"n_threads": 1, "n_threads_batch": 1, "verbose": False}
@@ -38,6 +41,8 @@ class Server:
     def __init__(self, process, log, key, verify):
         self.process, self._log, self.key = process, log, key
         self.url = until(self._announced_url)
+        # On Windows `process` is only the venv's launcher.
+        self.interpreter = psutil.Process(int(re.search(r"Started server process \[(\d+)\]", self.log)[1]))
         self.port = int(self.url.rpartition(":")[2])
         self.headers = {"authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=self.headers, timeout=60, trust_env=False, verify=verify)
@@ -50,6 +55,14 @@ class Server:
     @property
     def log(self):
         return self._log.read_text(encoding="utf-8", errors="replace")
+
+    def ask_to_stop(self):
+        """Returns the status with which it should end. Windows has no SIGTERM to catch."""
+        if sys.platform == "win32":
+            press_ctrl_c(self.process)
+            return 0
+        self.process.terminate()
+        return -signal.SIGTERM
 
     def post(self, path, **body):
         return self.http.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
@@ -90,14 +103,13 @@ def serving(*flags, env=None, key=None, verify=True, **settings):
     environment = {name: value for name, value in os.environ.items() if name.upper() not in VARIABLES} | (env or {})
     command = [sys.executable, "-X", "faulthandler", "-m", "llama_cpp.server", *flags]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
-        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output)
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output, **INTERRUPTIBLE)
         try:
             server = Server(process, log, key, verify)
             with server.http:
                 yield server
         finally:
-            process.kill()
-            process.wait()
+            end(process)
 
 
 def named_events(response):

@@ -15,7 +15,8 @@ from tests.support.process import ROOT
 
 def cached_venv(name, recipe, fill):
     """The interpreter of a venv that `fill(interpreter)` has set up. It is made anew when `recipe` changes."""
-    folder = ROOT / "build" / f"venv-{name}-py{sys.version_info.major}.{sys.version_info.minor}"
+    system = "-windows" if os.name == "nt" else ""  # Wine and WSL share a checkout with Linux
+    folder = ROOT / "build" / f"venv-{name}-py{sys.version_info.major}.{sys.version_info.minor}{system}"
     interpreter = str(folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
     stamp, digest = folder / "recipe.sha256", hashlib.sha256(repr((recipe, sys.base_prefix)).encode()).hexdigest()
     folder.parent.mkdir(exist_ok=True)
@@ -34,7 +35,7 @@ def pip_install(interpreter, *arguments, env=None):
 def set_up_at_start(interpreter, environment, *module_folders):
     site = run_isolated(interpreter, "import sysconfig; print(sysconfig.get_path('purelib'))").stdout.strip()
     lines = [f"import os; os.environ.update({environment!a})", *module_folders]
-    Path(site, "tests.pth").write_text("\n".join(lines), encoding="utf-8")
+    Path(site, "tests.pth").write_text("\n".join(lines), encoding="locale")
 
 
 def run_isolated(interpreter, code, *args, timeout=120, env=None):
