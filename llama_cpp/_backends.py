@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ._dependencies import MissingLibrary, close_library, open_library
+from ._dependencies import MissingLibrary, close_library, open_library, share_environment
 from ._locks import fork_safe_lock
 
 # The folder of site-packages that backend wheels install into.
@@ -47,6 +47,7 @@ class Backends:
 
     def start_cpu(self) -> None:
         """With a backend registered, llama.cpp no longer searches for any."""
+        share_environment()
         failures = []
         for kind, files in _by_kind(self._folder).items():
             if kind in _ON_THE_CPU:
@@ -57,6 +58,7 @@ class Backends:
     def start_gpus(self) -> list[Unused]:
         with self._lock:
             if self._unused is None:
+                share_environment()
                 # CUDA comes before Vulkan, and llama.cpp uses the first of two backends for one card.
                 kinds = sorted(_by_kind(self._folder, *_wheel_folders()).items())
                 gpus = [(kind, files) for kind, files in kinds if kind not in _ON_THE_CPU]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
 
 from .. import llama_cpp as raw
+from .._dependencies import share_environment
 from .._errors import (
     AdapterLoadError,
     AdapterMemoryError,
@@ -80,6 +81,7 @@ class Model:
             raise
 
     def _start_library(self) -> None:
+        share_environment()
         start_backend()
 
     def _read_facts(self) -> None:

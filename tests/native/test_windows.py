@@ -24,3 +24,20 @@ def test_default_threads_follow_the_affinity_mask():
         print(default_threads())
     """
     assert run_python(code, models.tiny()).stdout.split() == ["1"]
+
+
+def test_llama_cpp_sees_variables_that_the_program_sets():
+    code = """
+        import ctypes, os, sys
+        ctypes.CDLL("msvcrt")  # as many of the system's DLLs do
+        os.environ["LLAMA_CPP_STOCK_KERNELS"] = "1"
+        import llama_cpp
+        from llama_cpp._native import kernels
+
+        print(kernels.describe())
+        os.environ["LLAMA_GRAPH_REUSE_DISABLE"] = "1"
+        llama_cpp.Llama(sys.argv[1], n_threads=1, verbose=True).close()
+    """
+    result = run_python(code, models.tiny())
+    assert "matmul" not in result.stdout
+    assert "graph reuse disabled" in result.stderr
