@@ -7,6 +7,7 @@ import llama_cpp
 from llama_cpp import InvalidArgumentError, LlamaGrammar
 from llama_cpp._native.context import Span
 from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
+from tests.engine.devices import on_a_gpu, rounding
 from tests.support import models
 from tests.support.llamas import batch_sizes, complete, letters, load, say, text_of
 from tests.support.tiny_text import write_lora
@@ -34,7 +35,7 @@ def test_right_drafts_grow_and_need_no_logits_all():
     assert say(llm, "abc", 200) == say(load(), "abc", 200)
     sizes = [size for (size,) in batches[1:-1]]
     assert sizes == sorted(sizes)
-    assert sizes[0] <= 8
+    assert sizes[0] <= (16 if on_a_gpu() else 8)  # where a further token costs less
     assert sizes[-1] == 32
     assert not llm._logits_all
 
@@ -62,7 +63,7 @@ def test_partly_right_drafts_change_nothing(options, n_parallel):
     plain = complete(load(), "abc", 90, logprobs=1, **options)
     assert (text_of(speculative), speculative["usage"]) == (text_of(plain), plain["usage"])
     scores = [response["choices"][0]["logprobs"]["token_logprobs"] for response in (speculative, plain)]
-    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+    assert scores[0] == pytest.approx(scores[1], abs=rounding(1e-3))
 
 
 def with_mistakes(tokens, period):
@@ -108,7 +109,7 @@ def test_memory_that_cannot_be_cut_takes_back_wrong_drafts(model, options):
     speculative, plain = (complete(one, prompt, 120, logprobs=0) for one in (llm, load(model())))
     assert text_of(speculative) == text_of(plain)
     scores = [response["choices"][0]["logprobs"]["token_logprobs"] for response in (speculative, plain)]
-    assert scores[0] == pytest.approx(scores[1], abs=2e-3)
+    assert scores[0] == pytest.approx(scores[1], abs=rounding(2e-3))
     assert len(batches) - len(prompt) // llm._engine.context.longest_batch < 60
     assert max(size for (size,) in batches[2:]) < 40, "the prompt was evaluated again"
 
@@ -172,10 +173,10 @@ def test_hybrid_requests_with_drafts_of_different_lengths_share_batches(n_reques
     for prompt, result in zip(prompts, results, strict=True):
         plain = complete(load(models.tiny_mtp()), prompt, 100, logprobs=0)
         scores = [response["choices"][0]["logprobs"]["token_logprobs"] for response in (result, plain)]
-        assert scores[0] == pytest.approx(scores[1], abs=2e-3)
-    # A checkpoint for each of more than two requests costs more than such short drafts save.
+        assert scores[0] == pytest.approx(scores[1], abs=rounding(2e-3))
+    # A checkpoint for each of more than two requests costs a CPU more than such short drafts save.
     together = [batch for batch in batches if len(batch) == n_requests][4:]  # the first ones hold the last prompt
-    assert any(max(batch) > 1 for batch in together) == (n_requests <= 2)
+    assert any(max(batch) > 1 for batch in together) == (n_requests <= 2 or on_a_gpu())
 
 
 def test_snapshots_are_not_trusted_once_their_state_may_have_moved():
@@ -197,7 +198,7 @@ def test_snapshots_are_not_trusted_once_their_state_may_have_moved():
     evaluate({1: b"EFGHMX"[sequences[1].n :]})
     plain = load(models.tiny_mtp())
     plain.eval(list(b"EFGHMX"))
-    assert engine.context.logits(-1, 1)[0] == pytest.approx(plain.eval_logits[-1], abs=2e-3)
+    assert engine.context.logits(-1, 1)[0] == pytest.approx(plain.eval_logits[-1], abs=rounding(2e-3))
 
 
 def test_an_ended_request_leaves_no_draft_for_the_raw_api():

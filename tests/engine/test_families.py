@@ -9,6 +9,7 @@ from PIL import Image
 
 from llama_cpp import InvalidArgumentError, LlamaGrammar
 from llama_cpp.llama_chat_format import MTMDChatHandler
+from tests.engine.devices import rounding
 from tests.support import models
 from tests.support.llamas import batch_sizes, letters, load, say, text_of
 
@@ -30,7 +31,7 @@ def test_sliding_windows_in_a_batch_give_the_logprobs_of_each_prompt_alone(model
     prompts = [letters(random.Random(seed).randint(shortest, 400), seed) for seed in range(n_prompts)]
     llm = load(model(), n_ctx=2048, n_ubatch=128, swa_full=False, **options)
     batches = batch_sizes(llm)
-    np.testing.assert_allclose(logprobs(llm), logprobs(load(model())), atol=1e-2)
+    np.testing.assert_allclose(logprobs(llm), logprobs(load(model())), atol=rounding(1e-2))
     # Whether cells get lost depends on how the threads meet. They cannot if each batch is one micro-batch.
     assert max(map(sum, batches)) == 128
     assert any(len(set(lengths)) > 1 for lengths in batches) == (model is models.tiny_swa)
@@ -85,7 +86,7 @@ def seeing(pair, **options):
 )
 def test_the_batch_grows_to_hold_a_non_causal_picture(pair, options):
     expected = look(seeing(pair(), n_batch=2048, n_ubatch=2048), 256, 192)
-    assert look(seeing(pair(), **options), 256, 192) == pytest.approx(expected, abs=2e-3)
+    assert look(seeing(pair(), **options), 256, 192) == pytest.approx(expected, abs=rounding(2e-3))
 
 
 def test_the_batch_grows_for_a_handler_too():
@@ -105,7 +106,7 @@ def test_a_handler_that_comes_later_scales_pictures_to_the_batch_and_says_so(cap
     assert "scaled down" not in caplog.text
     llm = load(pair.model, n_ctx=2048, verbosity=2)
     llm.chat_handler = MTMDChatHandler(pair.mmproj)
-    assert look(llm, 256, 192) == pytest.approx(expected, abs=2e-3)
+    assert look(llm, 256, 192) == pytest.approx(expected, abs=rounding(2e-3))
     assert re.search(r"scaled down to 512 tokens.*n_ubatch=1120", caplog.text)
 
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.engine.devices import rounding
 from tests.support import models
 from tests.support.llamas import cached, complete, letters, load, say, text_of
 
@@ -48,7 +49,7 @@ def test_rewinding_by_n_tokens(fresh):
     llm.n_tokens = 50
     llm.eval([70, 71])
     oracle.eval([*tokens[:50], 70, 71])
-    assert llm.eval_logits[-1] == pytest.approx(oracle.eval_logits[-1], abs=1e-3)
+    assert llm.eval_logits[-1] == pytest.approx(oracle.eval_logits[-1], abs=rounding(1e-3))
 
 
 def test_memory_cleared_behind_the_engines_back(fresh):

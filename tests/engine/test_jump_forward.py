@@ -12,6 +12,7 @@ from llama_cpp._engine.jump_forward import GrammarDrafter
 from llama_cpp._native.grammar import JSON_GBNF, Grammar
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from tests.chat import support as chat
+from tests.engine.devices import rounding
 from tests.native.variants import needs_our_kernels
 from tests.sampling.tools import sampler, vocabulary
 from tests.support import models
@@ -39,7 +40,7 @@ def test_forced_text_takes_few_steps_and_changes_nothing(model, options, n_paral
     jumped, plain = (complete(one, "abc", 200, grammar=FORM, logprobs=1, **options) for one in (llm, load(model())))
     assert (text_of(jumped), jumped["usage"]) == (text_of(plain), plain["usage"])
     scores = [response["choices"][0]["logprobs"]["token_logprobs"][1:] for response in (jumped, plain)]
-    assert scores[0] == pytest.approx(scores[1], abs=2e-3)
+    assert scores[0] == pytest.approx(scores[1], abs=rounding(2e-3))
     assert len(batches) < plain["usage"]["completion_tokens"] / 3
 
 
@@ -90,7 +91,7 @@ def test_drafts_keep_within_the_batch_and_the_context(options):
     llm, plain, prompt = load(jump_forward=True, **options), load(**options), letters(200, 1)
     assert say(llm, prompt, None, grammar=FORM) == say(plain, prompt, None, grammar=FORM)
     assert llm.last_speculative_stats["accepted_draft_tokens"] > 20
-    assert llm._scores == pytest.approx(plain._scores, abs=2e-3)
+    assert llm._scores == pytest.approx(plain._scores, abs=rounding(2e-3))
 
 
 def steps_to_say(text, grammar, prompt="A person:\n", **options):
@@ -220,7 +221,7 @@ def test_the_raw_api_finds_no_draft_in_the_context(model, streamed):
     if streamed:
         jumped.eval([])
     for tokens in ((), [70]):
-        assert raw_logits(jumped, tokens) == pytest.approx(raw_logits(plain, tokens), abs=2e-3)
+        assert raw_logits(jumped, tokens) == pytest.approx(raw_logits(plain, tokens), abs=rounding(2e-3))
 
 
 @EACH_MEMORY
@@ -240,7 +241,7 @@ def test_cells_that_a_program_decodes_after_a_draft_are_kept(model):
         raw_logits(llm, [80, 81, 82, 83, 84])
         llm.n_tokens = 5
         llm.save_state()
-    assert raw_logits(pair[0], [70]) == pytest.approx(raw_logits(pair[1], [70]), abs=2e-3)
+    assert raw_logits(pair[0], [70]) == pytest.approx(raw_logits(pair[1], [70]), abs=rounding(2e-3))
 
 
 @EACH_MEMORY

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from llama_cpp import LlamaGrammar
+from tests.engine.devices import rounding
 from tests.support import models
 from tests.support.llamas import batch_sizes, cached, complete, letters, load, say, text_of
 from tests.support.process import run_python
@@ -101,7 +102,7 @@ def test_a_state_of_sequence_zero_survives_other_sequences():
     expected, state = llm.eval_logits[-1], llm.save_state()
     llm.create_completions([letters(40, seed) for seed in range(3)])
     llm.load_state(state)
-    assert llm.eval_logits[-1] == pytest.approx(expected, abs=1e-3)
+    assert llm.eval_logits[-1] == pytest.approx(expected, abs=rounding(1e-3))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")

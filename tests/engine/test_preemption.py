@@ -4,6 +4,7 @@ import logging
 import numpy as np
 import pytest
 
+from tests.engine.devices import rounding
 from tests.support import models
 from tests.support.llamas import batch_sizes, complete, letters, load, say, text_of
 
@@ -33,7 +34,7 @@ def test_scores_describe_a_stream_that_resumed():
     say(llm, "ZYXWVUTS")
     list(stream)
     complete(oracle, "ABCDEFGH", 4)
-    np.testing.assert_allclose(llm._scores, oracle._scores, atol=1e-3)
+    np.testing.assert_allclose(llm._scores, oracle._scores, atol=rounding(1e-3))
 
 
 @pytest.mark.parametrize(("n_parallel", "n_streams"), [(1, 2), (2, 3)])
@@ -47,7 +48,7 @@ def test_streams_read_in_turn_evaluate_each_token_once_with_logits_all(n_paralle
     oracle.reset()
     oracle.eval(llm._input_ids.tolist())
     assert llm.n_tokens > 60
-    np.testing.assert_allclose(llm._scores, oracle._scores, atol=1e-3)
+    np.testing.assert_allclose(llm._scores, oracle._scores, atol=rounding(1e-3))
 
 
 def test_streams_read_in_turn_give_way_to_each_other_when_the_cells_run_out():

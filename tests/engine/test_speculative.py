@@ -6,6 +6,7 @@ import pytest
 
 from llama_cpp import LlamaGrammar, LlamaRAMCache, live_handles
 from llama_cpp.llama_speculative import SpecConfig, SpeculativeType
+from tests.engine.devices import rounding
 from tests.media import chatting, samples
 from tests.support import models
 from tests.support.llamas import batch_sizes, complete, letters, load, say, text_of
@@ -50,7 +51,7 @@ def test_drafts_save_steps_and_change_nothing(name):
     fast, slow = (complete(one, "abc", 300, logprobs=0) for one in (llm, plain))
     assert text_of(fast) == text_of(slow)
     scores = [response["choices"][0]["logprobs"]["token_logprobs"] for response in (fast, slow)]
-    assert scores[0] == pytest.approx(scores[1], abs=2e-3)
+    assert scores[0] == pytest.approx(scores[1], abs=rounding(2e-3))
     assert len(batches) == 300 - accepted(llm) <= 295
 
 

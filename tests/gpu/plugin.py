@@ -1,5 +1,7 @@
 """`pytest -p tests.gpu.plugin` runs any tests with all layers on the GPU, and lets none of tests/gpu be skipped."""
 
+import ctypes
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -8,6 +10,17 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--tiny-models", action="store_true", help="skip the tests that need a real model or vocabulary")
+    parser.addoption("--full-precision", action="store_true", help="have the GPU multiply in 32 bits, as the CPU does")
+
+
+def pytest_configure(config):
+    """The engine's tests compare batches of different shapes, closer than a GPU's usual 10 bits of mantissa allow."""
+    if config.getoption("--full-precision"):
+        pytest.register_assert_rewrite("tests.support")  # before its first import
+        from tests.gpu.libraries import GGML, compiled
+
+        os.environ |= {"GGML_VK_DISABLE_F16": "1", "NVIDIA_TF32_OVERRIDE": "0"}
+        ctypes.CDLL(compiled("full_precision", f"-I{GGML / 'include'}"), ctypes.RTLD_GLOBAL)
 
 
 @pytest.fixture(scope="session", autouse=True)

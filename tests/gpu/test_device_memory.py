@@ -156,7 +156,7 @@ def ask_for_too_much():
         # An emulated device would take the machine's own memory. The weights still get theirs.
         meters.vulkan_driver().grant_allocations(1)
     with pytest.raises(OutOfMemoryError):
-        bench.load(n_ctx=2**24 if bench.meter.slack else 512, type_k="f32", type_v="f32", flash_attn=False)
+        bench.load(n_ctx=2**23 if bench.meter.slack else 512, type_k="f32", type_v="f32", flash_attn=False)
     bench.assert_empty()
 
 

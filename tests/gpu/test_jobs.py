@@ -1,7 +1,5 @@
 """Batches, states, abort and sleep with all layers on a GPU. The CPU, or a fresh instance, says what is right."""
 
-import threading
-
 import numpy as np
 import pytest
 
@@ -81,22 +79,20 @@ def test_sleep_keeps_what_was_evaluated(model):
 
 @each_memory
 def test_abort_stops_a_batch_between_its_micro_batches(model):
-    """The GPU's own work cannot be stopped."""
+    prompt = letters(400, 2)
+    with load(model(), n_ubatch=32) as llm:
+        context, usual = llm._engine.context, type(llm._engine.context)
 
-    class Aborting(type(load(model())._engine.context)):
-        def decode(self, spans):
-            aborter = threading.Thread(target=llm.abort)
-            aborter.start()
-            aborter.join()
-            super().decode(spans)
+        class Aborting(usual):
+            def decode(self, spans):
+                llm.abort()
+                super().decode(spans)
 
-    prompt, llm = letters(400, 2), load(model(), n_ubatch=32)
-    context, usual = llm._engine.context, type(llm._engine.context)
-    context.__class__ = Aborting
-    assert complete(llm, prompt)["choices"][0]["finish_reason"] == "abort"
-    assert len(context.positions(0)) <= 32
-    context.__class__ = usual
-    assert say(llm, prompt[:60]) == say(load(model(), n_ubatch=32), prompt[:60])
+        context.__class__ = Aborting
+        assert complete(llm, prompt)["choices"][0]["finish_reason"] == "abort"
+        assert len(context.positions(0)) <= 32  # the GPU's own work cannot be stopped
+        context.__class__ = usual
+        assert say(llm, prompt[:60]) == say(load(model(), n_ubatch=32), prompt[:60])
 
 
 def test_abort_ends_a_stream_and_the_model_goes_on():
