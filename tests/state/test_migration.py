@@ -43,7 +43,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture
 def old(written, tmp_path):
-    return shutil.copytree(written, tmp_path / "old #1?")
+    return shutil.copytree(written, tmp_path / ("old #1" if sys.platform == "win32" else "old #1?"))
 
 
 @pytest.fixture

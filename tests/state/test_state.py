@@ -177,4 +177,5 @@ llm.reset()
 assert llm("ab", max_tokens=4, temperature=0)["choices"][0]["text"] == usual
 """,
         getattr(models, kind)(),
+        timeout=300,
     )

@@ -2,11 +2,12 @@
 
 import functools
 import json
+import os
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from llama_cpp._library import library_folder
+from llama_cpp._library import backends, library_folder, load
 from tests.support.process import ROOT
 from tests.support.venvs import cached_venv, pip_install, run_isolated, set_up_at_start
 
@@ -31,7 +32,22 @@ def python():
             pip_install(interpreter, *options, env={"SKBUILD_WHEEL_CMAKE": "false"})
         set_up_at_start(interpreter, libraries)
 
-    return cached_venv("reference", (requirement, dependencies, libraries), fill)
+    interpreter = cached_venv("reference", (requirement, dependencies, libraries), fill)
+    if os.name == "nt":
+        _start_cpu_backend_in(Path(interpreter).parents[1] / "Lib" / "site-packages")
+    return interpreter
+
+
+def _start_cpu_backend_in(site):
+    """The reference expects a linked one, but the Windows wheel has loadable variants."""
+    steps = ["import ctypes", "ctypes.cdll.msvcrt._putenv(b'LLAMA_CPP_STOCK_KERNELS=1')"]
+    for variant in backends().cpu_files(library_folder())[:1]:
+        steps += [
+            f"start = ctypes.CDLL({str(variant)!a}).ggml_backend_init",
+            "start.restype = ctypes.c_void_p",
+            f"ctypes.CDLL({load('ggml')._name!a}).ggml_backend_register(ctypes.c_void_p(start()))",
+        ]
+    (site / "backend.pth").write_text("; ".join(steps), encoding="ascii")
 
 
 def run_reference(code, *args, timeout=120, env=None):
