@@ -197,10 +197,10 @@ def ended_in_a_draft(model, streamed=False, **options):
     for llm in pair:
         if streamed:
             next(
-                chunk for chunk in complete(llm, letters(26, 0), 99, grammar=FORM, stream=True) if text_of(chunk) == "D"
+                chunk for chunk in complete(llm, letters(26, 1), 99, grammar=FORM, stream=True) if text_of(chunk) == "D"
             )
         else:
-            complete(llm, letters(26, 0), 99, grammar=FORM, stop=["DIG"])
+            complete(llm, letters(26, 1), 99, grammar=FORM, stop=["DIG"])
     assert pair[0].last_speculative_stats["drafted"]
     return pair
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from llama_cpp import LlamaGrammar
-from tests.engine.devices import rounding
+from tests.engine.devices import assert_greedy, on_a_gpu, rounding
 from tests.support import models
 from tests.support.llamas import batch_sizes, cached, complete, letters, load, say, text_of
 from tests.support.process import run_python
@@ -20,10 +20,12 @@ def together(calls):
 
 @pytest.mark.parametrize("model", [models.tiny, models.tiny_hybrid, models.tiny_recurrent, models.tiny_swa])
 def test_threads_batch_by_themselves_and_keep_their_own_options(model):
+    # A GPU's rounding moves the borders between many candidates, and one draw in a hundred then falls otherwise.
+    hot = {"temperature": 1.5, "top_k": 1 if on_a_gpu() else 40}
     jobs = [
         {"prompt": letters(30, 1)},
-        {"prompt": letters(70, 2), "temperature": 1.5, "seed": 7},
-        {"prompt": letters(70, 2), "temperature": 1.5, "seed": 8},
+        {"prompt": letters(70, 2), "seed": 7, **hot},
+        {"prompt": letters(70, 2), "seed": 8, **hot},
         {"prompt": letters(10, 3), "grammar": LlamaGrammar.from_string("root ::= [0-9]+")},
         {"prompt": letters(20, 4), "stop": list("eE")},
         {"prompt": letters(50, 5), "logprobs": 1},
@@ -41,7 +43,8 @@ def test_requests_that_outgrow_the_cells_are_preempted_and_finish_right(model, s
     monkeypatch.setattr("llama_cpp.limits.swap_bytes", swap_bytes)
     prompts = [letters(20, seed) for seed in range(6)]
     results = load(model(), n_parallel=4, n_ctx=256).create_completions(prompts, max_tokens=200, temperature=0)
-    assert list(map(text_of, results)) == [say(load(model()), prompt, 200) for prompt in prompts]
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_greedy(text_of(result), load(model()), prompt, 200)
 
 
 def test_a_common_prefix_is_evaluated_and_stored_once():
@@ -116,4 +119,5 @@ before = len(os.listdir("/proc/self/task"))
 llm = Llama(sys.argv[1], verbose=False, n_threads=2, n_threads_batch=2, embedding=True)
 print(llm("a") and settled(before), llm.embed("a") and settled(before))
 """
-    assert run_python(program, models.tiny()).stdout.split() == ["True", "True"]
+    no_gpu = {"GGML_DISABLE_VULKAN": "1", "CUDA_VISIBLE_DEVICES": ""}  # a driver has threads of its own
+    assert run_python(program, models.tiny(), env=no_gpu).stdout.split() == ["True", "True"]
