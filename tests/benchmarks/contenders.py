@@ -144,7 +144,8 @@ WARM_UP = {"prompt": "Hello", "input": "Hello", "max_tokens": 1}
 
 def llama_server(name, program, setup, env=None):
     command = [program, "-m", setup["model"], "-t", str(len(os.sched_getaffinity(0)))]
-    for key, flag in [("n_ctx", "-c"), ("n_parallel", "-np"), ("mmproj", "--mmproj"), ("n_gpu_layers", "-ngl")]:
+    flags = {"n_ctx": "-c", "n_parallel": "-np", "mmproj": "--mmproj", "devices": "--device", "n_gpu_layers": "-ngl"}
+    for key, flag in flags.items():
         command += [flag, str(setup[key])] if key in setup else []
     return Server(name, command + ["--embeddings"] * setup.get("embedding", False), env)
 

@@ -1,4 +1,4 @@
-"""For scripts/check-gpu: a GPU's memory through a model's life, then the speed beside llama-server."""
+"""For scripts/check-gpu: a GPU's memory through a model's life, or the speed beside llama-server."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ from tests.gpu import meters, sized_models
 from tests.gpu.bench import Bench, look
 from tests.gpu.meters import MIB
 from tests.support.models import Pair
-from tests.support.process import run_function
+from tests.support.process import run_python
 
 N_CLIENTS = 4
 
@@ -62,7 +62,9 @@ def compare_speed(pair, server, n_tokens, rounds):
     def generate(contender, round):
         return workloads.timed(lambda: contender.complete(workloads.count_on(round), n_tokens)["generated"])
 
-    text = {"model": pair.model, "n_ctx": 4096, "n_gpu_layers": 999}
+    # With the CPU's backend linked in, llama-server loads the others only when it is told of a device.
+    devices = ",".join(device.name for device in system.devices() if device.name != "CPU")
+    text = {"model": pair.model, "n_ctx": 4096, "n_gpu_layers": 999, "devices": devices}
     groups = [
         (text, [(f"{n_tokens} tokens, greedy", generate), ("A prompt", workloads.reading(n_tokens))], "tokens/s"),
         (
@@ -98,7 +100,7 @@ def start_on_the_gpu(stack, make, setup):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("server", help="the llama-server program")
+    add("--beside", metavar="PROGRAM", help="compare the speed with this llama-server, instead of watching memory")
     add("--size", choices=sized_models.SHAPES, default="large", help="of the random model, and of the work")
     add("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -106,16 +108,18 @@ def main():
         sys.exit(f"There is no CUDA or Vulkan GPU to watch. {' '.join(gpu.reasons_for_none())}")
     named = os.environ.get("MODEL"), os.environ.get("MMPROJ")
     pair = Pair(*named) if all(named) else sized_models.pair(args.size)
-    print(*(f"{device.name}: {device.description}" for device in system.devices()), sep="\n")
-    print(*(f"{path}: {os.path.getsize(path) / MIB:,.1f} MiB" for path in pair), sep="\n", flush=True)
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= meter_class.environment(folder)
-        table = run_function(watch_memory, *pair, timeout=1800)
-        print(table, end="", flush=True)
-        compare_speed(pair, args.server, 256 if args.size == "large" else 16, args.rounds)
+        if args.beside:
+            compare_speed(pair, args.beside, 256 if args.size == "large" else 16, args.rounds)
+            return
+        print(*(f"{device.name}: {device.description}" for device in system.devices()), sep="\n")
+        print(*(f"{path}: {os.path.getsize(path) / MIB:,.1f} MiB" for path in pair), sep="\n", flush=True)
+        code = "import sys; from tests.benchmarks.gpu import watch_memory; watch_memory(*sys.argv[1:])"
+        print(table := run_python(code, *pair, timeout=1800).stdout, end="", flush=True)
     if "FAILED" in table:
-        sys.exit("FAILED: the GPU's memory was not within its bounds.")
+        sys.exit("The GPU's memory was not within its bounds.")
 
 
 if __name__ == "__main__":
