@@ -1,6 +1,5 @@
 """Downloads a URL under one deadline, redirects included, and under the access policy."""
 
-import ctypes
 import http.client
 import socket
 import string
@@ -17,6 +16,7 @@ from urllib.parse import quote, urlsplit
 from .._call import Call, MediaAccess
 from .._errors import MediaError
 from .._limits import limits
+from .._native.sockets import wake_readers
 from .._pool import map_in_order
 from .access import allows
 from .bounds import check_file_size, deadline, read_bounded
@@ -63,9 +63,7 @@ class _Dialer:
             for connection in self._sockets:
                 with suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
-                if sys.platform == "win32":
-                    # There a shutdown fails later reads, but does not wake one that is waiting.
-                    ctypes.WinDLL("kernel32").CancelIoEx(ctypes.c_void_p(connection.fileno()), None)
+                wake_readers(connection)
 
     def close(self) -> None:
         with self._lock:
