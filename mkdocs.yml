@@ -28,6 +28,9 @@ validation:
 nav:
   - Quick start: index.md
   - Install: install.md
+  - GPUs: gpu.md
+  - Platforms: platforms.md
+  - Another llama.cpp: pin.md
   - Models: models.md
   - Moving from llama-cpp-python or the fork: compatibility.md
   - Memory and lifetime: memory.md
