@@ -13,10 +13,11 @@ foreach(variant IN LISTS cpu_backends)
     list(JOIN flags " " flags)
     string(MAKE_C_IDENTIFIER "COMPILER_TAKES ${flags}" known)
     check_cxx_compiler_flag("${flags}" ${known})
-    if(${known})
+    # GCC's AMX intrinsics take `long` for 64 bits, and so do not assemble for Windows.
+    if(${known} AND NOT (MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND flags MATCHES "-mamx"))
         continue()
     endif()
-    message(WARNING "${variant} is left out, because this compiler does not take ${flags}.")
+    message(WARNING "${variant} is left out, because this compiler cannot build it with ${flags}.")
     list(APPEND unbuilt_variants ${variant})
     # CMake cannot remove a target, nor ggml's dependency on it.
     file(CONFIGURE OUTPUT empty.c CONTENT "typedef int nothing;\n")

@@ -14,14 +14,6 @@ foreach(backend IN LISTS cpu_backends)
     target_compile_options(${backend} PRIVATE ${unaligned_moves})
 endforeach()
 
-# GCC's AMX intrinsics take `long` for 64 bits, and so do not assemble here. Those processors load the next best variant.
-if(TARGET ggml-cpu-sapphirerapids)
-    file(CONFIGURE OUTPUT empty.c CONTENT "typedef int nothing;\n")
-    set_target_properties(ggml-cpu-sapphirerapids PROPERTIES SOURCES "${PROJECT_BINARY_DIR}/empty.c" LINK_LIBRARIES "")
-    install(CODE "file(REMOVE \"\${CMAKE_INSTALL_PREFIX}/${lib}/$<TARGET_FILE_NAME:ggml-cpu-sapphirerapids>\")"
-            COMPONENT python)
-endif()
-
 if(TARGET ggml-vulkan)
     target_compile_options(ggml-vulkan PRIVATE -Wa,-mbig-obj)  # It has more sections than a plain object file holds.
 endif()
