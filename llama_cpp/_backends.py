@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ._dependencies import MissingLibrary, close_library, open_library, share_environment
+from ._dependencies import MissingLibrary, close_library, open_library
+from ._environment import share_environment
 from ._locks import fork_safe_lock
 
 # The folder of site-packages that backend wheels install into.
@@ -181,10 +182,7 @@ def _wheel_folders() -> list[Path]:
 
 
 def _runtime_folders() -> list[Path]:
-    """Where NVIDIA's packages and PyTorch keep the CUDA runtime, then where Windows has toolkits."""
+    """Where NVIDIA's packages and PyTorch keep the CUDA runtime."""
     # PyTorch's own come first: imported later, it would be bound to ours.
     places = ("torch/lib", "nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/*64")
-    folders = [folder for place in places for entry in sys.path for folder in Path(entry).absolute().glob(place)]
-    if sys.platform == "win32":
-        folders += [Path(entry).absolute() for entry in os.get_exec_path() if entry]
-    return folders
+    return [folder for place in places for entry in sys.path for folder in Path(entry).absolute().glob(place)]

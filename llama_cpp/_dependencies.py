@@ -9,8 +9,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-_shared: set[str] = set()
-
 
 class MissingLibrary(OSError):
     def __init__(self, name: str) -> None:
@@ -20,6 +18,8 @@ class MissingLibrary(OSError):
 
 def open_library(file: Path, folders: Sequence[Path] = ()) -> ctypes.CDLL:
     """What the system's own search does not find for `file` is taken from the first of `folders` that has it."""
+    if sys.platform == "win32":  # Toolkits are on PATH, which Python's way of loading leaves out.
+        folders = [*folders, *(Path(entry).absolute() for entry in os.get_exec_path() if entry)]
     supplied = set()
     while True:
         try:
@@ -39,18 +39,6 @@ def close_library(library: ctypes.CDLL) -> None:
     import _ctypes
 
     getattr(_ctypes, "FreeLibrary" if sys.platform == "win32" else "dlclose")(library._handle)
-
-
-def share_environment() -> None:
-    """Let llama.cpp see its variables of `os.environ`. MinGW's C runtime keeps a copy from the start of the process."""
-    if sys.platform == "win32":
-        runtime = ctypes.CDLL("msvcrt")
-        runtime.getenv.restype = ctypes.c_char_p
-        _shared.update(name for name in os.environ if name.startswith(("GGML_", "LLAMA_", "MTMD_")))
-        for name in _shared.copy():
-            value = os.environ.get(name, "")
-            if value.encode("mbcs", "replace") != (runtime.getenv(name.encode("mbcs", "replace")) or b""):
-                runtime._wputenv(f"{name}={value}")
 
 
 def imported_dlls(file: Path) -> Iterator[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 from ._backends import Backends
+from ._dependencies import open_library
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -69,12 +70,7 @@ def load_shared_library(lib_base_name: str, base_path: Path) -> ctypes.CDLL:
             if dependencies.is_dir():
                 os.add_dll_directory(str(dependencies))
     try:
-        try:
-            return ctypes.CDLL(str(file))
-        except OSError:
-            if sys.platform != "win32":
-                raise
-            return ctypes.CDLL(str(file), winmode=0)  # The legacy search also covers PATH.
+        return open_library(file)
     except OSError as error:
         raise RuntimeError(f"Failed to load shared library '{file}': {error}") from None
 

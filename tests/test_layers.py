@@ -7,7 +7,7 @@ from importlib.util import resolve_name
 from tests.support.process import ROOT, run_python
 
 ADAPTERS = {"_internals", "_utils", "_logger", "_ggml", "_ctypes_extensions"}
-RAW = {"llama_cpp", "mtmd_cpp", "_library", "_backends", "_dependencies", "_raw_compat"}
+RAW = {"llama_cpp", "mtmd_cpp", "_library", "_backends", "_dependencies", "_environment", "_raw_compat"}
 PUBLIC_RAW = {"llama_cpp_ext", "llava_cpp"}
 LAYERS = [
     {"__main__", "cli", "_child", "_pyinstaller"},

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
 
 from .. import llama_cpp as raw
-from .._dependencies import share_environment
+from .._environment import share_environment
 from .._errors import (
     AdapterLoadError,
     AdapterMemoryError,

@@ -213,3 +213,24 @@ def test_windows_finds_the_runtime_or_names_it(tmp_path, place):
         shutil.copy(base, tmp_path / place / runtime)
     # Once it has loaded, it turns out to be no GPU backend of ours.
     assert (f"{backend} is refused" if place else f"{runtime} was not found") in load_twice(tmp_path).stderr
+
+
+@on_windows
+def test_windows_finds_what_a_chosen_library_needs_on_path_or_names_it(tmp_path, monkeypatch):
+    base = Path(_library.load("ggml-base")._name)
+    runtime = "toolkit".ljust(len(base.stem), "x") + ".dll"
+    content = Path(_library.load("ggml")._name).read_bytes()
+    (tmp_path / "chosen.dll").write_bytes(content.replace(base.name.encode(), runtime.encode()))
+    (tmp_path / "bin").mkdir()
+    shutil.copy(base, tmp_path / "bin" / runtime)
+    code = """
+        import sys
+        from llama_cpp._ctypes_extensions import load_shared_library
+        try:
+            print(hasattr(load_shared_library("chosen", sys.argv[1]), "ggml_backend_load"))
+        except RuntimeError as error:
+            print(error)
+    """
+    assert f"{runtime} was not found" in run_python(code, tmp_path).stdout
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    assert run_python(code, tmp_path).stdout.split() == ["True"]
