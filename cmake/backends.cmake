@@ -3,9 +3,9 @@
 get_property(gpu_backends CACHE GGML_AVAILABLE_BACKENDS PROPERTY VALUE)
 list(FILTER gpu_backends EXCLUDE REGEX "^ggml-(cpu|blas|rpc|zdnn|zendnn)")
 
-function(remove_from target property item)
+function(remove_from target property)
     get_property(items TARGET ${target} PROPERTY ${property})
-    list(REMOVE_ITEM items ${item})
+    list(REMOVE_ITEM items ${ARGN})
     set_property(TARGET ${target} PROPERTY ${property} ${items})
 endfunction()
 
@@ -22,9 +22,13 @@ foreach(backend IN LISTS gpu_backends)
         string(TOUPPER ${is_linked} is_linked)
         foreach(scope "" INTERFACE_)
             remove_from(ggml ${scope}LINK_LIBRARIES ${backend})
-            remove_from(ggml ${scope}COMPILE_DEFINITIONS ${is_linked})
+            # HIP and MUSA also go by CUDA's name, and VirtGPU by a longer one.
+            remove_from(ggml ${scope}COMPILE_DEFINITIONS ${is_linked} ${is_linked}_FRONTEND GGML_USE_CUDA)
         endforeach()
         target_compile_definitions(${backend} PRIVATE GGML_BACKEND_DL)
         add_dependencies(ggml ${backend})
+        if(APPLE)
+            set_property(TARGET ${backend} PROPERTY SUFFIX .so)  # The RPC worker's search takes no .dylib.
+        endif()
     endif()
 endforeach()
