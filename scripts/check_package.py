@@ -49,6 +49,9 @@ def problems(portable, backends):
     info = subprocess.run([sys.executable, "-I", "-m", "llama_cpp", "info"], capture_output=True, text=True)
     if not re.search(r"^device: +CPU", info.stdout, re.MULTILINE):
         yield f"no CPU backend was loaded: {info.stdout}{info.stderr}"
+    # A build in which they do not compile only warns.
+    if portable and " AVX2" in info.stdout and "kernels:  matmul, attention, gelu\n" not in info.stdout:
+        yield f"our kernels are not in use: {info.stdout}"
     for kind in backends:
         # Where there is no GPU, the driver must be all that the backend lacks.
         state = rf"^(device: +{kind}|(no GPU|not used): +{kind}: (no (working )?driver|its driver has no GPU))"

@@ -39,5 +39,5 @@ def test_llama_cpp_sees_variables_that_the_program_sets():
         llama_cpp.Llama(sys.argv[1], n_threads=1, verbose=True).close()
     """
     result = run_python(code, models.tiny())
-    assert "matmul" not in result.stdout
+    assert result.stdout.strip() == "none (LLAMA_CPP_STOCK_KERNELS is set)"
     assert "graph reuse disabled" in result.stderr
