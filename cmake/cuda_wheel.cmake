@@ -19,6 +19,15 @@ function(install_cuda_backend)
     list(TRANSFORM runtimes REPLACE ".+" "$ORIGIN/../../nvidia/\\0/lib")
     set_property(TARGET ggml-cuda PROPERTY INSTALL_RPATH ${runtimes})
     install(PROGRAMS "$<TARGET_FILE:ggml-cuda>" DESTINATION ${folder} COMPONENT cuda)
+
+    # For _cuda.py, which keeps the backend from cards that it has no kernels for.
+    get_target_property(architectures ggml-cuda CUDA_ARCHITECTURES)
+    list(JOIN architectures "\", \"" architectures)
+    file(WRITE "${PROJECT_BINARY_DIR}/kernels.json" "{
+  \"toolkit\": [${CUDAToolkit_VERSION_MAJOR}, ${CUDAToolkit_VERSION_MINOR}],
+  \"architectures\": [\"${architectures}\"]
+}\n")
+    install(FILES "${PROJECT_BINARY_DIR}/kernels.json" DESTINATION ${folder} COMPONENT cuda)
     install(FILES "${LLAMA_CPP_SOURCE_DIR}/LICENSE" DESTINATION ${folder} RENAME LICENSE-llama.cpp COMPONENT cuda)
 endfunction()
 # ggml's target does not exist yet.

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from . import _cuda
 from ._dependencies import MissingLibrary, close_library, open_library
 from ._environment import share_environment
 from ._locks import fork_safe_lock
@@ -60,7 +61,7 @@ class Backends:
         with self._lock:
             if self._unused is None:
                 share_environment()
-                # CUDA comes before Vulkan, and llama.cpp uses the first of two backends for one card.
+                # CUDA comes before Vulkan, which may give way to it.
                 kinds = sorted(_by_kind(self._folder, *_wheel_folders()).items())
                 gpus = [(kind, files) for kind, files in kinds if kind not in _ON_THE_CPU]
                 self._unused = [failure for kind, files in gpus for failure in self._start_first(kind, files)]
@@ -85,13 +86,17 @@ class Backends:
         return [] if kind in self._started else failures
 
     def _start(self, kind: str, file: Path, is_trusted: bool) -> Unused | None:
-        if kind == "vulkan" and "GGML_DISABLE_VULKAN" in os.environ:
-            return Unused(kind, "GGML_DISABLE_VULKAN is set.", False)
+        if kind == "vulkan" and (reason := self._reason_against_vulkan()):
+            return Unused(kind, reason, False)
+        if kind == "cuda" and (reason := _cuda.unfit_reason(file)):
+            return Unused(kind, reason, True)
         try:
-            library = open_library(file, [] if kind in _ON_THE_CPU else _runtime_folders())
+            library = open_library(file, [] if kind in _ON_THE_CPU else runtime_folders())
         except MissingLibrary as missing:
             if _DRIVERS.match(missing.name):
-                return Unused(kind, f"no driver is installed ({missing}).", kind != "vulkan")
+                # A container often has the GPU's driver, but not the library through which Vulkan reaches it.
+                lacking = "driver or no loader" if kind == "vulkan" else "driver"
+                return Unused(kind, f"no {lacking} is installed ({missing}).", kind != "vulkan")
             if "ggml-base" in missing.name:
                 return self._refusal(kind, file)
             return Unused(kind, f"{file} did not load, because {missing}.", True)
@@ -108,13 +113,24 @@ class Backends:
         library.ggml_backend_init.restype = ctypes.c_void_p
         count_devices = self._base["ggml_backend_reg_dev_count"]
         count_devices.restype = ctypes.c_size_t
-        with self._captured_log() as lines:
+        with contextlib.ExitStack() as stack:
+            lines = [] if kind in _ON_THE_CPU else stack.enter_context(self._captured_log())
             backend = ctypes.c_void_p(library.ggml_backend_init())
             if backend and (kind in _ON_THE_CPU or count_devices(backend)):
                 self._ggml["ggml_backend_register"](backend)
                 return None
         reason = "its driver has no GPU to offer" if backend else "no working driver was found"
         return Unused(kind, f"{reason} ({lines[-1].rstrip('.')})." if lines else f"{reason}.", kind != "vulkan")
+
+    def _reason_against_vulkan(self) -> str | None:
+        """Beside a CUDA wheel it would offer each card again, also those that CUDA_VISIBLE_DEVICES hides."""
+        if "GGML_DISABLE_VULKAN" in os.environ:
+            return "GGML_DISABLE_VULKAN is set."
+        wheels = _by_kind(*_wheel_folders()).get("cuda", [])
+        is_cuda_chosen = self._started.get("cuda") in wheels or "CUDA_VISIBLE_DEVICES" in os.environ
+        if wheels and is_cuda_chosen and "GGML_VK_VISIBLE_DEVICES" not in os.environ:
+            return "it leaves the cards to CUDA, unless GGML_VK_VISIBLE_DEVICES is set."
+        return None
 
     def _refusal(self, kind: str, file: Path, commit: str = "") -> Unused:
         origin = f"llama.cpp {commit}" if commit else "another build of llama.cpp"
@@ -181,7 +197,7 @@ def _wheel_folders() -> list[Path]:
     return [folder for entry in sys.path for folder in sorted(Path(entry, _WHEELS).absolute().glob("*/"), reverse=True)]
 
 
-def _runtime_folders() -> list[Path]:
+def runtime_folders() -> list[Path]:
     """Where NVIDIA's packages and PyTorch keep the CUDA runtime."""
     # PyTorch's own come first: imported later, it would be bound to ours.
     places = ("torch/lib", "nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/*64")

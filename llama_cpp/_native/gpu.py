@@ -26,7 +26,10 @@ def faults() -> list[str]:
 
 
 def reasons_for_none() -> list[str]:
-    unused = [str(backend) for backend in _library.backends().start_gpus()]
+    backends = _library.backends().start_gpus()
+    unused = [str(backend) for backend in backends]
+    if [backend.kind for backend in backends] == ["vulkan"]:
+        unused.append("For an NVIDIA card, add this package's CUDA wheel.")
     # A backend that is linked to another build of llama.cpp is registered whether it has a device or not.
     linked = system.backends().keys() - {"CPU", "BLAS", "RPC"}
     return unused or [f"{name}: it has no device." for name in sorted(linked)] or [_NO_BACKEND]

@@ -3,6 +3,7 @@
 The backends here are small libraries that the tests compile. scripts/check-cuda and check-vulkan load the real ones.
 """
 
+import json
 import os
 import shlex
 import shutil
@@ -14,6 +15,7 @@ import pytest
 
 from llama_cpp import _backends, _dependencies, _library
 from llama_cpp._native import gpu
+from tests.gpu.pretending import with_gpus
 from tests.support import models
 from tests.support.process import ROOT, run_python
 
@@ -38,6 +40,19 @@ WITHOUT_DEVICES = """
         return &backend;
     }
 """
+NVIDIA_DRIVER = """
+    static int capabilities[] = {CARDS};
+    int cuInit(unsigned flags) { return 0; }
+    int cuDriverGetVersion(int * version) { *version = VERSION; return 0; }
+    int cuDeviceGetCount(int * count) { *count = sizeof capabilities / sizeof(int); return 0; }
+    int cuDeviceGet(int * device, int index) { *device = index; return 0; }
+    int cuDeviceGetAttribute(int * value, int attribute, int device) {
+        *value = attribute == 75 ? capabilities[device] / 10 : capabilities[device] % 10;
+        return attribute != 75 && attribute != 76;
+    }
+"""
+# Of ggml's choice for every toolkit from 12.8 on.
+ARCHITECTURES = ["75-virtual", "80-virtual", "86-real", "89-real", "90-virtual", "120a-real"]
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="builds ELF libraries")
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="rewrites a DLL")
@@ -139,6 +154,56 @@ class TestWithoutAGpu:
         assert result.stderr.count("asks for a GPU") == n_warnings
 
     @on_linux
+    def test_vulkan_without_its_loader_points_to_cuda(self, tmp_path):
+        install_backend(tmp_path, "vulkan", needs="libvulkan.so.9")
+        assert load_twice(tmp_path).stderr.endswith(
+            "vulkan: no driver or no loader is installed (libvulkan.so.9 was not found). "
+            "For an NVIDIA card, add this package's CUDA wheel.\n"
+        )
+
+    @on_linux
+    @pytest.mark.parametrize(
+        ("cards", "driver", "reason"),
+        [
+            ("61", 13000, "has no kernels for card 0 (compute capability 6.1)."),
+            ("89, 61", 13000, "has no kernels for card 1 (compute capability 6.1)."),
+            ("80", 12040, "(compute capability 8.0) needs a driver for CUDA 12.8, and this one is for 12.4."),
+            ("121", 12040, "(compute capability 12.1) needs a driver for CUDA 12.8, and this one is for 12.4."),
+            ("86, 87, 89, 120", 12040, None),
+            ("75, 80, 90, 100, 121", 12080, None),
+        ],
+    )
+    def test_cuda_is_kept_from_a_card_that_its_kernels_cannot_run_on(self, tmp_path, cards, driver, reason):
+        built = {"toolkit": [12, 8], "architectures": ARCHITECTURES}
+        install_backend(tmp_path).with_name("kernels.json").write_text(json.dumps(built))
+        compile_library(tmp_path / "libcuda.so.1", NVIDIA_DRIVER, f"-DCARDS={cards}", f"-DVERSION={driver}")
+        result = load_twice(tmp_path, LD_LIBRARY_PATH=str(tmp_path))
+        assert result.stdout == ("" if reason else "started\n")
+        assert (reason or "no GPU to offer") in result.stderr
+
+    @on_linux
+    @pytest.mark.parametrize(
+        ("cuda_devices", "variables", "does_start"),
+        [
+            ("gpu", {}, False),
+            ("gpu", {"GGML_VK_VISIBLE_DEVICES": "1"}, True),
+            ("", {"CUDA_VISIBLE_DEVICES": ""}, False),
+            ("", {}, True),
+            (None, {"CUDA_VISIBLE_DEVICES": "0"}, True),
+        ],
+    )
+    def test_vulkan_leaves_the_cards_to_a_cuda_wheel(self, tmp_path, monkeypatch, cuda_devices, variables, does_start):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        install_backend(tmp_path, "vulkan")
+        if cuda_devices is not None:
+            stamp = f'const char * llama_cpp_backend_commit(void) {{ return "{COMMIT}"; }}'
+            cuda = tmp_path / "llama_cpp_backends" / "cuda13" / "libggml-cuda.so"
+            compile_library(cuda, stamp, with_gpus(cuda_devices)["GGML_BACKEND_PATH"])
+        result = load_twice(tmp_path, PRETEND_GPUS=cuda_devices or "", **variables)
+        assert result.stdout == "started\n" * does_start
+        assert (result.stderr == "") == bool(cuda_devices)
+
+    @on_linux
     def test_vulkan_can_be_turned_off(self, tmp_path):
         install_backend(tmp_path, "vulkan")
         result = load_twice(tmp_path, GGML_DISABLE_VULKAN="1")
@@ -179,6 +244,15 @@ def test_the_best_cpu_variant_of_a_chosen_build_starts_quietly_on_import(tmp_pat
     assert (result.stdout, result.stderr) == ("2000\n1000\n", "")
 
 
+@on_linux
+def test_what_a_cpu_variant_logs_as_it_starts_is_shown(tmp_path):
+    """Such as a kernel that failed its check."""
+    folder = shutil.copytree(_library.library_folder(), tmp_path / "lib", ignore=shutil.ignore_patterns("converter"))
+    source = WITHOUT_DEVICES + "int ggml_backend_score(void) { return 1000; }"
+    compile_library(folder / "libggml-cpu-best.so", source, folder / "libggml-base.so")
+    assert "too old" in run_python("import llama_cpp.llama_cpp", env={"LLAMA_CPP_LIB_PATH": str(folder)}).stderr
+
+
 @pytest.mark.parametrize(
     ("one", "other", "same"),
     [
@@ -213,6 +287,11 @@ def test_windows_finds_the_runtime_or_names_it(tmp_path, place):
         shutil.copy(base, tmp_path / place / runtime)
     # Once it has loaded, it turns out to be no GPU backend of ours.
     assert (f"{backend} is refused" if place else f"{runtime} was not found") in load_twice(tmp_path).stderr
+
+    code = "import runpy, sys; print(*(file for file, to in runpy.run_path(sys.argv[1])['datas'] if 'cuda13' in to))"
+    hook = Path(_library.__file__).with_name("_pyinstaller") / "hook-llama_cpp.py"
+    frozen_beside_it = run_python(code, hook, env={"PYTHONPATH": str(tmp_path)}).stdout
+    assert frozen_beside_it.count(runtime) == bool(place)
 
 
 @on_windows
