@@ -20,6 +20,7 @@ from ._engine import state_file
 from ._engine.sequence import common_prefix
 from ._engine.state import LlamaState, raw_bytes
 from ._errors import StateError
+from ._files import once_released
 from ._locks import fork_safe_lock
 
 _Key = tuple[int, ...]
@@ -343,24 +344,19 @@ class LlamaDiskCache(BaseLlamaCache):
     def _store(self, key: _Key, parts: list[bytes | memoryview]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         partial = self._path(key).with_suffix(f".{os.urandom(8).hex()}.partial")
+
+        def publish() -> None:
+            with self._indexed() as index:
+                _touch(partial)
+                partial.replace(self._path(key))
+                index.add(key, sum(map(len, parts)))
+
         try:
             with self._indexed():
                 partial.touch(exist_ok=False)
             with partial.open("wb") as file:
                 file.writelines(parts)
-            deadline = time.monotonic() + _SECONDS_FOR_A_READER
-            while True:
-                try:
-                    with self._indexed() as index:
-                        _touch(partial)
-                        partial.replace(self._path(key))
-                        index.add(key, sum(map(len, parts)))
-                    return
-                except PermissionError:
-                    # Windows does not replace a file that another cache or a virus scanner has open.
-                    if sys.platform != "win32" or time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.02)
+            once_released(publish, _SECONDS_FOR_A_READER)
         finally:
             _remove(partial)
 

@@ -7,7 +7,7 @@ from importlib.util import resolve_name
 from tests.support.process import ROOT, run_python
 
 ADAPTERS = {"_internals", "_utils", "_logger", "_ggml", "_ctypes_extensions"}
-RAW = {"llama_cpp", "mtmd_cpp", "_library", "_backends", "_dependencies", "_environment", "_raw_compat"}
+RAW = {"llama_cpp", "mtmd_cpp", "_library", "_backends", "_cuda", "_dependencies", "_environment", "_raw_compat"}
 PUBLIC_RAW = {"llama_cpp_ext", "llava_cpp"}
 LAYERS = [
     {"__main__", "cli", "_child", "_pyinstaller"},
@@ -30,7 +30,7 @@ LAYERS = [
     RAW,
     {"_schema"},
     {"_threads", "_pool"},
-    {"_call", "_locks", "_errors", "_limits", "_python", "_startup", "llama_types"},
+    {"_call", "_locks", "_errors", "_files", "_limits", "_python", "_startup", "llama_types"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 TREES = {

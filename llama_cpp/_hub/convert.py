@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import uuid
 from collections import deque
 from collections.abc import Iterable
@@ -13,14 +14,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .. import llama_cpp as raw
+from .._call import Call
 from .._errors import InvalidArgumentError, ModelLoadError
+from .._files import once_released
 from .._library import library_folder
 from .._native.process import start_backend
+from .._pool import map_in_order
 from .._python import FINISHED, child_command, child_options, is_frozen
 from .repository import Repository
 
 _Tool = Literal["converter", "quantizer"]
 # The converter's percentage, or the quantizer's count of tensors.
+_SECONDS_FOR_A_SCAN = 60
 _PROGRESS = re.compile(r"Writing: +(?P<percent>\d+)%|\[ *(?P<tensor>\d+)/ *(?P<tensors>\d+)\]")
 # Smaller types need an importance matrix, which only a run over sample text gives.
 QUANTIZATIONS = (
@@ -88,7 +93,7 @@ def _convert(repository: Repository, folder: Path, quantize: str | None) -> None
         for path in draft.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        draft.rename(folder)
+        once_released(lambda: draft.rename(folder), _SECONDS_FOR_A_SCAN)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -147,9 +152,16 @@ def _run_worker(tool: _Tool, title: str, name: str, target: Path, *arguments: ob
         )
     except OSError as error:
         raise _cannot_start(tool, error) from None
+
+    def follow(output: Iterable[str], call: Call) -> tuple[bool, str]:
+        call.on_cancel.add(child.kill)
+        return _follow(() if call.cancelled else output, title)
+
     with child:
         try:
-            has_finished, last_lines = _follow(child.stdout or (), title)
+            # On Windows, Ctrl-C does not end a read, so another thread does the reading.
+            n_threads = 2 if sys.platform == "win32" else 1
+            ((has_finished, last_lines),) = map_in_order(follow, [child.stdout or ()], Call(), n_threads)
             status = child.wait()
         except BaseException:
             child.kill()

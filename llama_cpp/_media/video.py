@@ -121,7 +121,12 @@ def _run(call: Call, program: str, folder: Path, *arguments: str) -> Iterator[IO
     with (
         open(folder / "errors", "w+b") as errors,
         subprocess.Popen(
-            command, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         ) as process,
     ):
         try:

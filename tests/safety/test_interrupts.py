@@ -6,6 +6,7 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -30,7 +31,8 @@ from tests.safety.support import (
     same,
     text_of,
 )
-from tests.support import models
+from tests.support import ctrl_c, models
+from tests.support.process import end, python_command
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="reads another thread's CPU clock")
 needs_alarms = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGALRM")
@@ -321,3 +323,22 @@ def test_a_timeout_is_not_lost_in_the_log_of_a_native_call():
                 while signal.getitimer(signal.ITIMER_REAL)[0]:
                     action()
     same([message for message in dropped if "ctypes" in message], [])
+
+
+def test_ctrl_c_ends_a_converter_that_prints_nothing(tmp_path):
+    (tmp_path / "torch.py").write_text("import time; open(__file__ + '.reached', 'w').close(); time.sleep(1e6)")
+    code = """
+        import sys, pathlib
+        from llama_cpp._hub.convert import run_converter
+        sys.path.insert(0, sys.argv[1])
+        folder = pathlib.Path(sys.argv[1])
+        run_converter(folder, folder / "draft", "model", model_type="auto", projector_type="f16")
+    """
+    with subprocess.Popen(python_command(code, tmp_path), stderr=subprocess.PIPE, **ctrl_c.INTERRUPTIBLE) as caller:
+        try:
+            while not (tmp_path / "torch.py.reached").exists() and caller.poll() is None:
+                time.sleep(0.05)
+            ctrl_c.press_ctrl_c(caller)
+            assert b"KeyboardInterrupt" in caller.communicate(timeout=60)[1]
+        finally:
+            end(caller)
