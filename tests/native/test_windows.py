@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from llama_cpp._library import library_folder
 from tests.support import models
 from tests.support.process import run_python
 
@@ -24,6 +25,13 @@ def test_default_threads_follow_the_affinity_mask():
         print(default_threads())
     """
     assert run_python(code, models.tiny()).stdout.split() == ["1"]
+
+
+def test_no_library_has_a_thread_local_with_a_destructor():
+    """MinGW runs it on freed memory, which now and then damages the heap or hangs the process's exit."""
+    libraries = [file for file in library_folder().glob("*.dll") if not file.name.startswith("libstdc++")]
+    assert libraries
+    assert [file.name for file in libraries if b"__cxa_thread_atexit" in file.read_bytes()] == []
 
 
 def test_llama_cpp_sees_variables_that_the_program_sets():

@@ -5,12 +5,31 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <utility>
+
+#ifdef __MINGW32__
+#include <windows.h>
+#endif
 
 namespace {
 using TextFunction = const char * (*)();
 thread_local char last_failure[2048];
-thread_local std::string returned_text;
 }  // namespace
+
+shim::Texts & shim::texts_of_thread() {
+#ifdef __MINGW32__
+    // MinGW frees a thread's variables before it runs their destructors. Windows calls this one before both.
+    static thread_local Texts * texts;
+    static const DWORD slot = FlsAlloc([](void *) { delete std::exchange(texts, nullptr); });
+    if (!texts) {
+        FlsSetValue(slot, texts = new Texts);
+    }
+    return *texts;
+#else
+    static thread_local Texts texts;
+    return texts;
+#endif
+}
 
 shim::Status shim::record_failure(Status status, const char * message) noexcept {
     std::snprintf(last_failure, sizeof last_failure, "%s", message);
@@ -23,8 +42,7 @@ shim::Status shim::record_failure(Status status, const char * message) noexcept 
 }
 
 int64_t shim::return_text(std::string text) {
-    returned_text = std::move(text);
-    return returned_text.size();
+    return (texts_of_thread().returned = std::move(text)).size();
 }
 
 SHIM_API const char * shim_last_failure() {
@@ -33,7 +51,7 @@ SHIM_API const char * shim_last_failure() {
 
 SHIM_API int64_t shim_take_text(char * out, int64_t size) {
     std::string text;
-    text.swap(returned_text);
+    text.swap(shim::texts_of_thread().returned);
     if (size != int64_t(text.size())) {
         return shim::record_failure(shim::failed, "another call replaced the result");
     }

@@ -15,14 +15,12 @@ using MainThreadSink = void (*)(const char * level_and_text);
 std::atomic<ggml_log_callback> sink;
 std::atomic<MainThreadSink> main_thread_sink;
 thread_local bool in_main_thread_sink;
-thread_local std::string errors;
 thread_local bool failure_expected;
-thread_local std::string line;
 thread_local ggml_log_level line_level = GGML_LOG_LEVEL_INFO;
 
 void finish_line() {
-    std::string text;
-    text.swap(line);
+    std::string text, &errors = shim::texts_of_thread().errors;
+    text.swap(shim::texts_of_thread().line);
     text.erase(text.find_last_not_of("\r\n") + 1);
     if (text.empty()) {
         return;
@@ -51,7 +49,7 @@ void collect(ggml_log_level level, const char * text, void *) {
             finish_line();
             line_level = level;
         }
-        line += text;
+        const std::string & line = shim::texts_of_thread().line += text;
         if (!line.empty() && line.back() == '\n') {
             finish_line();
         }
@@ -64,11 +62,11 @@ void collect(ggml_log_level level, const char * text, void *) {
 
 std::string shim::logged_errors() {
     finish_line();
-    return errors;
+    return texts_of_thread().errors;
 }
 
 void shim::forget_logged_errors() noexcept {
-    errors.clear();
+    texts_of_thread().errors.clear();
 }
 
 shim::ExpectedFailure::ExpectedFailure() {

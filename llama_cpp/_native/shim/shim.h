@@ -36,6 +36,12 @@ inline void require(bool condition, Status status, const char * message) {
     }
 }
 
+// All that is kept for each thread and has a destructor, which a `thread_local` must not have under MinGW.
+struct Texts {
+    std::string returned, errors, line;
+};
+Texts & texts_of_thread();
+
 // The errors that llama.cpp logged on this thread during the current guarded call.
 std::string logged_errors();
 void forget_logged_errors() noexcept;
