@@ -9,9 +9,11 @@ import ctypes
 import logging
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
 
 from . import _cuda
@@ -23,6 +25,7 @@ from ._locks import fork_safe_lock
 _WHEELS = "llama_cpp_backends"
 _FILE = re.compile(r"(?:lib)?ggml-(?!base\b)(?P<kind>[a-z]+)(?:-[\w.-]+)?\.(?:so|dll|dylib)")
 _ON_THE_CPU = ("cpu", "blas", "zdnn", "zendnn", "rpc")
+_CHOSEN = "GGML_BACKEND_PATH"
 _DRIVERS = re.compile(r"libcuda\.so|nvcuda\.dll|libvulkan\.so|vulkan-1\.dll", re.IGNORECASE)
 _SHORTEST_COMMIT = 7
 _Log = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
@@ -64,9 +67,10 @@ class Backends:
                 # CUDA comes before Vulkan, which may give way to it.
                 kinds = sorted(_by_kind(self._folder, *_wheel_folders()).items())
                 gpus = [(kind, files) for kind, files in kinds if kind not in _ON_THE_CPU]
-                self._unused = [failure for kind, files in gpus for failure in self._start_first(kind, files)]
-                if chosen := os.environ.get("GGML_BACKEND_PATH"):
-                    self._unused += self._start_first("GGML_BACKEND_PATH", [Path(chosen).absolute()], is_trusted=True)
+                if chosen := os.environ.get(_CHOSEN):
+                    gpus.append((_CHOSEN, [Path(chosen).absolute()]))
+                with _ctrl_c_postponed() if gpus else contextlib.nullcontext():
+                    self._unused = [failure for kind, files in gpus for failure in self._start_first(kind, files)]
             return self._unused
 
     def cpu_files(self, folder: Path) -> list[Path]:
@@ -74,18 +78,18 @@ class Backends:
         in_use = self._started.get("cpu", Path()).name
         return sorted(_by_kind(folder).get("cpu", ()), key=lambda file: file.name != in_use)
 
-    def _start_first(self, kind: str, files: list[Path], *, is_trusted: bool = False) -> list[Unused]:
+    def _start_first(self, kind: str, files: list[Path]) -> list[Unused]:
         failures = []
         for file in files:
             if kind in self._started:
                 break
-            if failure := self._start(kind, file, is_trusted or kind in _ON_THE_CPU):
+            if failure := self._start(kind, file):
                 failures.append(failure)
             else:
                 self._started[kind] = file
         return [] if kind in self._started else failures
 
-    def _start(self, kind: str, file: Path, is_trusted: bool) -> Unused | None:
+    def _start(self, kind: str, file: Path) -> Unused | None:
         if kind == "vulkan" and (reason := self._reason_against_vulkan()):
             return Unused(kind, reason, False)
         if kind == "cuda" and (reason := _cuda.unfit_reason(file)):
@@ -103,9 +107,9 @@ class Backends:
         except OSError as error:
             return Unused(kind, f"{file} did not load ({error}).", True)
 
-        is_of_chosen_build = file.parent == self._folder and not self._is_ours
+        is_trusted = kind in (_CHOSEN, *_ON_THE_CPU) or (file.parent == self._folder and not self._is_ours)
         ours, theirs = text_of(self._base, "ggml_commit"), text_of(library, "llama_cpp_backend_commit")
-        if not (same_commit(ours, theirs) if theirs else is_trusted or is_of_chosen_build):
+        if not (same_commit(ours, theirs) if theirs else is_trusted):
             return self._refusal(kind, file, theirs)
         if not hasattr(library, "ggml_backend_init"):
             return None  # It is linked to ggml, which starts it.
@@ -152,6 +156,20 @@ class Backends:
             self._base["ggml_log_set"](callback, user_data)
             for line in lines:
                 logging.getLogger("llama-cpp-python").debug("%s", line)
+
+
+@contextlib.contextmanager
+def _ctrl_c_postponed() -> Iterator[None]:
+    """A driver takes seconds to start and then logs, and ctypes would drop a KeyboardInterrupt in that callback."""
+    handler = signal.getsignal(signal.SIGINT)
+    presses: list[tuple[int, FrameType | None]] = []
+    with contextlib.ExitStack() as stack:
+        if callable(handler):
+            stack.callback(lambda: presses and handler(*presses.pop()))
+            with contextlib.suppress(ValueError):  # Only the main thread may, and only there do handlers run.
+                signal.signal(signal.SIGINT, lambda number, frame: presses.append((number, frame)))
+                stack.callback(signal.signal, signal.SIGINT, handler)
+        yield
 
 
 def text_of(library: ctypes.CDLL, function: str) -> str:

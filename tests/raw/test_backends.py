@@ -230,6 +230,21 @@ def test_a_gpu_starts_when_the_raw_api_first_needs_it(tmp_path, call):
 
 
 @on_linux
+def test_ctrl_c_is_not_lost_while_a_driver_starts(tmp_path):
+    source = "#include <signal.h>\n" + WITHOUT_DEVICES.replace("fflush(stdout);", "fflush(stdout); raise(SIGINT);")
+    backend = compile_library(tmp_path / "slow.so", source, _library.load("ggml-base")._name)
+    code = """
+        import llama_cpp
+        try:
+            llama_cpp.llama_backend_init()
+        except KeyboardInterrupt:
+            print("interrupted")
+        llama_cpp.llama_backend_init()
+    """
+    assert run_python(code, env={"GGML_BACKEND_PATH": str(backend)}).stdout == "started\ninterrupted\n"
+
+
+@on_linux
 def test_the_best_cpu_variant_of_a_chosen_build_starts_quietly_on_import(tmp_path):
     folder = shutil.copytree(_library.library_folder(), tmp_path / "lib", ignore=shutil.ignore_patterns("converter"))
     for score in (0, 1000, 2000):
