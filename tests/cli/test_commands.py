@@ -100,7 +100,7 @@ def test_info_keeps_metadata_and_file_names_text(tmp_path):
         (["chat", "TINY", "--n-ctx", "256", "word " * 400], 1, "context"),
         (["chat", "TINY", "hi", "--quantize", "Q4_0"], 1, "--quantize applies to a repository"),
         (["caption", "TINY", "missing"], 1, "missing"),
-        (["serve", "--port", "0", "--model", f"{HOSTILE}\n.gguf"], 1, "does not exist"),
+        (["serve", "--port", "0", "--verbose", "false", "--model", f"{HOSTILE}\n.gguf"], 1, "does not exist"),
         (["serve", "TINY"], 2, "llama-cpp serve --help"),
         (["serve", "--port", "0", "--model", "TINY", "--ssl_certfile", "CUT"], 1, "TLS"),
         (["info", "--mmproj", "TINY"], 2, "needs a MODEL"),

@@ -98,7 +98,7 @@ def test_a_script_needs_no_guard_and_the_working_directory_shadows_no_module(tmp
         llm = Llama({models.tiny()!r}, isolated=True, verbose=False)
         print("ran", llm("Hi", max_tokens=2)["usage"]["completion_tokens"])
     """
-    (script := tmp_path / "script.py").write_text(textwrap.dedent(source))
+    (script := tmp_path / "script.py").write_text(textwrap.dedent(source), encoding="utf-8")
     (folder := tmp_path / "data").mkdir()
     (folder / "pickle.py").write_text("raise SystemExit(3)")
     result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=60)

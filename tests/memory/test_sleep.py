@@ -24,6 +24,7 @@ from llama_cpp import (
     _internals,
     limits,
     live_handles,
+    llama_backend_init,
 )
 from llama_cpp.llama_chat_format import Llava15ChatHandler
 from llama_cpp.llama_speculative import SpecConfig
@@ -310,6 +311,7 @@ def test_async_sleep_waits_for_a_stream():
 
 def print_resident_bytes(path):
     process = psutil.Process()
+    llama_backend_init()  # A GPU backend's own library stays.
     before = process.memory_info().rss
     with Llama(path, verbose=False, n_threads=1, n_threads_batch=1) as llm:
         for _ in range(2):

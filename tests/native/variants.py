@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -17,7 +18,9 @@ AVX2 = ("avx2", "fma", "f16c")
 AVX512 = (*AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
 FEATURES = {"avx2": AVX2, "avx-vnni": (*AVX2, "avxvnni"), "avx512": AVX512, "avx512-vnni": (*AVX512, "avx512vnni")}
 CPU = Path("/proc/cpuinfo")
-CPU_FEATURES = set(CPU.read_text().replace("_", "").split()) if CPU.exists() else set()
+# Under qemu-user that file describes the host.
+IS_LINUX_ON_X86 = CPU.exists() and platform.machine() == "x86_64"
+CPU_FEATURES = set(CPU.read_text().replace("_", "").split()) if IS_LINUX_ON_X86 else set()
 
 
 def needs(features):

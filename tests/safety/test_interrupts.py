@@ -152,6 +152,7 @@ def test_ctrl_c_is_not_lost_in_the_log_callback_of_a_load():
         return load("vision", lora_path=models.tiny_lora(), verbosity="debug")
 
     lines, target = [], 0
+    load().close()  # The backends start, and log, only once.
     logging.getLogger("llama-cpp-python").addHandler(Presser())
     with load_everything():
         total = len(lines)
