@@ -40,6 +40,9 @@ def fail_repeatedly(fault, requests):
         return bitmap
 
     Bitmap.from_rgb = counted
+    # Python drops a Ctrl-C that strikes its own finalizer of an ended thread.
+    dropped = []
+    sys.unraisablehook = lambda report: dropped.append((report.exc_type, report.exc_traceback.tb_frame.f_code.co_name))
     with load() as llm:
         expected, handles = answer(llm, user(part(noise()))), live_handles()
         for index in range(requests):
@@ -54,6 +57,8 @@ def fail_repeatedly(fault, requests):
                 raises = pytest.raises(UnidentifiedImageError, match=f"Image {position + 1} of {len(parts)}")
             with raises:
                 chat(llm, user(*parts))
+                if dropped == [(KeyboardInterrupt, "_remove")]:
+                    raise dropped.pop()[0]
             # `raises` still holds the exception, and with it every frame of the request.
             assert len(made) >= (interrupt_at or position)
             assert live_handles() == handles
