@@ -48,6 +48,7 @@ void (*real_free)(void *, uint64_t, const void *);
 void (*real_properties)(void *, MemoryProperties *);
 void (*real_requirements)(void *, uint64_t, Requirements *);
 int (*real_fence_status)(void *, uint64_t);
+int (*wait_until_idle)(void *);
 int (*real_wait)(void *, uint32_t, const uint64_t *, uint32_t, uint64_t);
 
 thread_local MemoryProperties properties;  // ggml asks for them before each allocation
@@ -107,15 +108,20 @@ void read_requirements(void * device, uint64_t buffer, Requirements * out) {
     out->memory_types |= is_split ? 2 : 0;
 }
 
-// The work goes on, as on a real device until it is reset. Only whoever waits for it is told.
+// Only whoever waits for the work is told. A lost device computes no more, so the rest of the work must end first.
+int report_loss(void * device) {
+    wait_until_idle(device);
+    return device_lost;
+}
+
 int fence_status(void * device, uint64_t fence) {
     const int result = real_fence_status(device, fence);
-    return is_lost && result == success ? device_lost : result;
+    return is_lost && result == success ? report_loss(device) : result;
 }
 
 int wait_for_fences(void * device, uint32_t n_fences, const uint64_t * fences, uint32_t all, uint64_t timeout) {
     const int result = real_wait(device, n_fences, fences, all, timeout);
-    return is_lost ? device_lost : result;
+    return is_lost ? report_loss(device) : result;
 }
 
 template <class Call> Function replaced(Function found, Call *& real, Call * ours) {
@@ -130,6 +136,9 @@ extern "C" Function vkGetInstanceProcAddr(void * instance, const char * name) {
         dlsym(dlopen("libvulkan.so.1", RTLD_NOW), "vkGetInstanceProcAddr"));
     const Function found = real(instance, name);
     const auto is = [&](const char * wanted) { return strcmp(name, wanted) == 0; };
+    if (is("vkWaitForFences")) {
+        wait_until_idle = reinterpret_cast<decltype(wait_until_idle)>(real(instance, "vkDeviceWaitIdle"));
+    }
     return is("vkAllocateMemory")                      ? replaced(found, real_allocate, allocate)
            : is("vkFreeMemory")                        ? replaced(found, real_free, release)
            : is("vkGetPhysicalDeviceMemoryProperties") ? replaced(found, real_properties, read_properties)
