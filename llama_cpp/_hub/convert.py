@@ -24,8 +24,8 @@ from .._python import FINISHED, child_command, child_options, is_frozen
 from .repository import Repository
 
 _Tool = Literal["converter", "quantizer"]
-# The converter's percentage, or the quantizer's count of tensors.
 _SECONDS_FOR_A_SCAN = 60
+# The converter's percentage, or the quantizer's count of tensors.
 _PROGRESS = re.compile(r"Writing: +(?P<percent>\d+)%|\[ *(?P<tensor>\d+)/ *(?P<tensors>\d+)\]")
 # Smaller types need an importance matrix, which only a run over sample text gives.
 QUANTIZATIONS = (
