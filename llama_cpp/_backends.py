@@ -11,7 +11,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -28,6 +28,7 @@ _ON_THE_CPU = ("cpu", "blas", "zdnn", "zendnn", "rpc")
 _CHOSEN = "GGML_BACKEND_PATH"
 _DRIVERS = re.compile(r"libcuda\.so|nvcuda\.dll|libvulkan\.so|vulkan-1\.dll", re.IGNORECASE)
 _SHORTEST_COMMIT = 7
+_SIGACTION_BYTES = 256  # glibc's struct is the largest, at 152
 _Log = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 
 
@@ -133,7 +134,7 @@ class Backends:
         wheels = _by_kind(*_wheel_folders()).get("cuda", [])
         is_cuda_chosen = self._started.get("cuda") in wheels or "CUDA_VISIBLE_DEVICES" in os.environ
         if wheels and is_cuda_chosen and "GGML_VK_VISIBLE_DEVICES" not in os.environ:
-            return "it leaves the cards to CUDA, unless GGML_VK_VISIBLE_DEVICES is set."
+            return "it stays off beside a CUDA wheel. Set GGML_VK_VISIBLE_DEVICES to the cards that it may use."
         return None
 
     def _refusal(self, kind: str, file: Path, commit: str = "") -> Unused:
@@ -167,9 +168,20 @@ def _ctrl_c_postponed() -> Iterator[None]:
         if callable(handler):
             stack.callback(lambda: presses and handler(*presses.pop()))
             with contextlib.suppress(ValueError):  # Only the main thread may, and only there do handlers run.
-                signal.signal(signal.SIGINT, lambda number, frame: presses.append((number, frame)))
-                stack.callback(signal.signal, signal.SIGINT, handler)
+                _set_python_handler(lambda number, frame: presses.append((number, frame)))
+                stack.callback(_set_python_handler, handler)
         yield
+
+
+def _set_python_handler(handler: Callable[[int, FrameType | None], object]) -> None:
+    """`signal.signal` alone would also replace a handler and flags that C code has set for Ctrl-C."""
+    if sys.platform == "win32":
+        signal.signal(signal.SIGINT, handler)
+    else:
+        sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+        sigaction(signal.SIGINT, None, action)
+        signal.signal(signal.SIGINT, handler)
+        sigaction(signal.SIGINT, action, None)
 
 
 def text_of(library: ctypes.CDLL, function: str) -> str:

@@ -54,7 +54,8 @@ def problems(portable, backends):
         yield f"our kernels are not in use: {info.stdout}"
     for kind in backends:
         # Where there is no GPU, the driver must be all that the backend lacks.
-        state = rf"^(device: +{kind}|(no GPU|not used): +{kind}: (no (working )?driver|its driver has no GPU))"
+        excuse = "no (working )?driver|its driver has no GPU|it stays off beside a CUDA wheel"
+        state = rf"^(device: +{kind}|(no GPU|not used): +{kind}: ({excuse}))"
         if not re.search(state, info.stdout, re.MULTILINE | re.IGNORECASE):
             yield f"the {kind} backend is missing or does not load: {info.stdout}{info.stderr}"
 

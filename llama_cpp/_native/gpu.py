@@ -25,10 +25,13 @@ def faults() -> list[str]:
     return [str(backend) for backend in _library.backends().start_gpus() if backend.is_fault]
 
 
+def unused_backends() -> list[str]:
+    return [str(backend) for backend in _library.backends().start_gpus()]
+
+
 def reasons_for_none() -> list[str]:
-    backends = _library.backends().start_gpus()
-    unused = [str(backend) for backend in backends]
-    if [backend.kind for backend in backends] == ["vulkan"]:
+    unused = unused_backends()
+    if [backend.kind for backend in _library.backends().start_gpus()] == ["vulkan"]:
         unused.append("For an NVIDIA card, add this package's CUDA wheel.")
     # A backend that is linked to another build of llama.cpp is registered whether it has a device or not.
     linked = system.backends().keys() - {"CPU", "BLAS", "RPC"}

@@ -42,7 +42,7 @@ def _build_facts() -> Iterator[tuple[str, object]]:
     yield "backends", ", ".join(backends)
     for device in system.devices():
         yield "device", f"{device.name}, {device.description}, {device.memory_bytes / 2**30:.1f} GiB"
-    label, reasons = ("not used", gpu.faults()) if gpu.is_present() else ("no GPU", gpu.reasons_for_none())
+    label, reasons = ("not used", gpu.unused_backends()) if gpu.is_present() else ("no GPU", gpu.reasons_for_none())
     yield from ((label, reason) for reason in reasons)
     yield "CPU cores", usable_cores()
     yield "CPU features", " ".join(backends.get("CPU", ()))

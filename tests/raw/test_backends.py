@@ -86,9 +86,9 @@ def load_twice(site, n_gpu_layers=-1, **environment):
     return run_python(LOAD_TWICE, models.tiny(), repr(n_gpu_layers), env={"PYTHONPATH": str(site), **environment})
 
 
-def command(site, *arguments):
+def command(site, *arguments, **environment):
     code = "import sys; from llama_cpp.cli import main; sys.exit(main())"
-    return run_python(code, *arguments, env={"PYTHONPATH": str(site)})
+    return run_python(code, *arguments, env={"PYTHONPATH": str(site), **environment})
 
 
 def the_warning(site):
@@ -202,6 +202,8 @@ class TestWithoutAGpu:
         result = load_twice(tmp_path, PRETEND_GPUS=cuda_devices or "", **variables)
         assert result.stdout == "started\n" * does_start
         assert (result.stderr == "") == bool(cuda_devices)
+        info = command(tmp_path, "info", PRETEND_GPUS=cuda_devices or "", **variables).stdout
+        assert ("Set GGML_VK_VISIBLE_DEVICES" in info) != does_start
 
     @on_linux
     def test_vulkan_can_be_turned_off(self, tmp_path):
@@ -242,6 +244,18 @@ def test_ctrl_c_is_not_lost_while_a_driver_starts(tmp_path):
         llama_cpp.llama_backend_init()
     """
     assert run_python(code, env={"GGML_BACKEND_PATH": str(backend)}).stdout == "started\ninterrupted\n"
+
+
+@on_linux
+def test_a_handler_of_ctrl_c_from_c_code_outlasts_a_drivers_start(tmp_path):
+    install_backend(tmp_path)
+    code = """
+        import faulthandler, signal, llama_cpp
+        faulthandler.register(signal.SIGINT, chain=False)
+        llama_cpp.llama_backend_init()
+        signal.raise_signal(signal.SIGINT)
+    """
+    assert "most recent call first" in run_python(code, env={"PYTHONPATH": str(tmp_path)}).stderr
 
 
 @on_linux
