@@ -17,7 +17,7 @@ stop() {
 build_inputs() {
     echo "$root ${CMAKE_ARGS:-} ${CC:-} ${CXX:-}"
     find pyproject.toml CMakeLists.txt cmake llama_cpp/_native/shim vendor \
-        \( -path vendor/llama.cpp -o -name __pycache__ \) -prune -o -type f -exec cksum {} + | sort
+        \( -path vendor/llama.cpp -o -path 'vendor/replaced-*' -o -name __pycache__ \) -prune -o -type f -exec cksum {} + | sort
 }
 
 set_up() (
