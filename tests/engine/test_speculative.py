@@ -101,7 +101,7 @@ def test_heads_draft_the_same_however_they_got_there(name):
         fresh = drafts_by_position(pair(name)[0], tokens[:position], 8)[position]
         if fresh[: len(draft)] != draft[: len(fresh)]:
             differing.append(position)
-    # On a GPU, rounding decides the few drafts whose two best tokens are within 0.02.
+    # A GPU's rounding decides close drafts, so there this only bounds the share that differs.
     assert len(differing) <= (len(drafts) // 5 if on_a_gpu() else 0), differing
 
 

@@ -40,8 +40,8 @@ def fail_repeatedly(fault, requests):
         return bitmap
 
     Bitmap.from_rgb = counted
-    # Python drops a Ctrl-C that strikes its own finalizer of an ended thread.
-    dropped = []
+    # Python drops a Ctrl-C that strikes while a WeakSet forgets an ended thread.
+    dropped, n_dropped = [], 0
     sys.unraisablehook = lambda report: dropped.append((report.exc_type, report.exc_traceback.tb_frame.f_code.co_name))
     with load() as llm:
         expected, handles = answer(llm, user(part(noise()))), live_handles()
@@ -58,6 +58,7 @@ def fail_repeatedly(fault, requests):
             with raises:
                 chat(llm, user(*parts))
                 if dropped == [(KeyboardInterrupt, "_remove")]:
+                    n_dropped += 1
                     raise dropped.pop()[0]
             # `raises` still holds the exception, and with it every frame of the request.
             assert len(made) >= (interrupt_at or position)
@@ -67,6 +68,8 @@ def fail_repeatedly(fault, requests):
             resident.append(psutil.Process().memory_info().rss)
         interrupt_at = None
         assert answer(llm, user(part(noise()))) == expected
+    assert not dropped
+    assert n_dropped <= requests // 20
     print(json.dumps(resident))
 
 

@@ -102,7 +102,9 @@ def serving(*flags, env=None, key=None, verify=True, **settings):
     flags = [*as_flags({"host": "127.0.0.1", "port": 0, **settings}), *flags]
     environment = {name: value for name, value in os.environ.items() if name.upper() not in VARIABLES} | (env or {})
     command = [sys.executable, "-X", "faulthandler", "-m", "llama_cpp.server", *flags]
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
+    # Windows may hold the log open for a moment after the server has ended.
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=sys.platform == "win32")
+    with scratch as folder, (log := Path(folder, "log")).open("wb") as output:
         process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output, **INTERRUPTIBLE)
         try:
             server = Server(process, log, key, verify)
